@@ -1,0 +1,1 @@
+"""The arithmetic: arrays in, arrays out, behind one protocol."""

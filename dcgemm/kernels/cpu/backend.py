@@ -1,0 +1,144 @@
+"""The kernel protocol on the CPU: lays out the buffers, and calls the compiled kernels on them."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dcgemm.kernels.cpu.pack import pack_kernel
+from dcgemm.kernels.cpu.product import product_kernel
+from dcgemm.kernels.cpu.target import Target
+from dcgemm.kernels.cpu.tile import CLOCK, Tile, choose_tile, planes_of
+from dcgemm.kernels.protocol import Cancellation
+from dcgemm.spec.arrays import Allocate, Array, DType, Piece, flops_per_term
+from dcgemm.spec.region import Region, Shape, ceil_div, cells, index, leading, within
+from dcgemm.spec.resources import KernelModel, Side
+
+_DEPTH_PANEL = 256
+_CONVERTED_BYTES = 256 << 10  # other types are converted in strips that stay in L2
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A packed block."""
+
+    data: Array  # (*batch, panel of K, panel of rows, step, plane × row)
+    width: int  # rows per panel
+    rows: int
+    depth: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def part(self, region: Region) -> "Panels":
+        rows = region[-1]
+        panels = slice(rows.start // self.width, ceil_div(rows.stop, self.width))
+        return Panels(
+            self.data[(*index(region[:-1]), slice(None), panels)], self.width, len(rows), self.depth
+        )
+
+
+@dataclass(frozen=True)
+class PaddedSum:
+    data: Array  # (*batch, rows, columns), in whole tiles
+    rows: int
+    columns: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    dtype: DType
+    target: Target
+    tile: Tile
+
+    @classmethod
+    def for_shape(cls, dtype: DType, target: Target, batch: int, m: int, n: int, k: int) -> "CpuBackend":
+        return cls(dtype, target, choose_tile(target, dtype, batch, m, n, k))
+
+    @functools.cached_property
+    def model(self) -> KernelModel:
+        tile = self.tile
+        flops_per_cycle = (
+            flops_per_term(self.dtype) * tile.rows * tile.columns / tile.cycles(planes_of(self.dtype))
+        )
+        return KernelModel(
+            f"4M on {self.target.name}",
+            tile.shape,
+            self.dtype.itemsize,
+            flop_rate=flops_per_cycle * CLOCK,
+            pack_rate=6e9,
+            depth_panel=_DEPTH_PANEL,
+            scratch=_CONVERTED_BYTES,
+        )
+
+    def prepare(self) -> None:
+        product_kernel(self.tile, self.dtype)
+        for width in self.tile.shape:
+            pack_kernel(width, self.dtype)
+
+    def pack(
+        self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> Panels:
+        *batch, rows, depth = shape
+        width = self.tile.shape[side]
+        depth_panels, panel_depth = self.model.depth_panels(depth)
+        layout = (*batch, depth_panels, ceil_div(rows, width), panel_depth, planes_of(self.dtype) * width)
+        data = allocate(layout, np.finfo(self.dtype).dtype)
+        if rows % width:
+            data[..., -1, :, :] = 0  # cropped in the end, but stale denormals would slow the arithmetic
+        kernel = pack_kernel(width, self.dtype)
+        for region, values in self._converted(pieces):
+            target = data[index(region[:-2])]
+            for stack in _stacks(values.shape[:-2]):
+                kernel(values[stack], target[stack], region[-2].start, region[-1].start, conjugate)
+        return Panels(data, width, rows, depth)
+
+    def multiply(
+        self, a: Panels, b: Panels, total: PaddedSum | None, allocate: Allocate, cancellation: Cancellation
+    ) -> PaddedSum:
+        if self.tile.transposed:
+            a, b = b, a
+        batch = np.broadcast_shapes(a.data.shape[:-4], b.data.shape[:-4])
+        left, right = (np.broadcast_to(x.data, batch + x.data.shape[-4:]) for x in (a, b))
+        new = allocate((*batch, left.shape[-3] * a.width, right.shape[-3] * b.width), self.dtype)
+        old = new if total is None else total.data
+        kernel = product_kernel(self.tile, self.dtype)
+        for stack in _stacks(batch):
+            arrays = left[stack], right[stack], old[stack], new[stack]
+            kernel(*arrays, total is not None, a.depth, self.target.cache_bytes, cancellation.flag)
+        return PaddedSum(new, a.rows, b.rows)
+
+    def unpack(self, total: PaddedSum) -> Array:
+        values = total.data[..., : total.rows, : total.columns]
+        return values.mT if self.tile.transposed else values
+
+    def _converted(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        for region, values in pieces:
+            if values.dtype == self.dtype:
+                yield region, values
+                continue
+            for strip in cells(region, _strip_shape(values, _CONVERTED_BYTES // self.dtype.itemsize)):
+                yield strip, values[index(within(strip, region))].astype(self.dtype)
+
+
+def _strip_shape(values: Array, most: int) -> Shape:
+    """A box of at most `most` elements that follows the array's order in memory."""
+    order = np.argsort([-abs(stride) for stride in values.strides], kind="stable")
+    box = leading(tuple(values.shape[axis] for axis in order), most)
+    return tuple(box[position] for position in np.argsort(order))
+
+
+def _stacks(batch: Shape) -> Iterator[tuple[int | slice | None, ...]]:
+    """Indices that leave one batch axis, the longest, for a kernel to loop over."""
+    if not batch:
+        yield (np.newaxis,)
+        return
+    kept = batch.index(max(batch))
+    for others in np.ndindex(batch[:kept] + batch[kept + 1 :]):
+        yield (*others[:kept], slice(None), *others[kept:])

@@ -1,0 +1,29 @@
+"""Compiles one variant of a kernel."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+Kernel = Callable[..., None]
+
+
+def compile_variant(function: Kernel, variant: tuple[int, ...], *argument_types: Any) -> Kernel:
+    """Compile a closure over the integers `variant`, or load it from Numba's cache.
+
+    The cache notices changes to the closure's own file only, so its intrinsics must stand in that file.
+    """
+    # Cached closures of one factory would otherwise share a symbol, and run each other's code.
+    function.__qualname__ = "_".join([function.__name__, *map(str, variant)])
+    kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # no writable folder: compile in every process
+        kernel.enable_caching()
+    kernel.compile(numba.void(*argument_types))
+    kernel.disable_compile()  # read-only and contiguous arrays then convert to the types given
+    compiled: Kernel = kernel
+    return compiled
+
+
+def strided(dtype: Any, ndim: int, *, writable: bool = False) -> Any:
+    return numba.types.Array(numba.from_dtype(dtype), ndim, "A", readonly=not writable)

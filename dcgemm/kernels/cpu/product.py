@@ -1,0 +1,219 @@
+"""The product kernel: a 4M micro-kernel, emitted as LLVM vectors, inside cache-blocking loops.
+
+    Cr += Ar·Br − Ai·Bi        Ci += Ar·Bi + Ai·Br
+
+Operands are packed as `pack.py` describes. C is a plain row-major matrix, padded to whole tiles.
+Plain Numba loops reach neither the full vector width nor a tile that stays in registers.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from dcgemm.kernels.cpu.jit import Kernel, compile_variant, strided
+from dcgemm.kernels.cpu.tile import Tile, planes_of
+from dcgemm.spec.arrays import Array, DType
+
+Value = Any  # of LLVM IR
+
+_UNROLL = 4
+_CACHE_LINE = 64
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+class _MicroKernel:
+    """Emits the code for one tile. Addresses are integers; offsets and strides are in bytes."""
+
+    def __init__(self, builder: ir.IRBuilder, tile: Tile, planes: int, real_bytes: int) -> None:
+        self.builder, self.tile, self.planes, self.real_bytes = builder, tile, planes, real_bytes
+        self.real = ir.FloatType() if real_bytes == 4 else ir.DoubleType()
+        self.vector = ir.VectorType(self.real, tile.lanes)
+        self.vector_bytes = tile.lanes * real_bytes
+        # Stack slots, which LLVM turns into registers: sums[row][vector][plane].
+        self.sums = [
+            [[self._zeroed_slot() for _ in range(planes)] for _ in range(tile.vectors)]
+            for _ in range(tile.rows)
+        ]
+
+    def emit(
+        self, depth: Value, a: Value, b: Value, old: Value, new: Value, stride: Value, ahead: Value
+    ) -> None:
+        builder = self.builder
+        a, b, old_tile, new, ahead = (builder.inttoptr(x, _I8.as_pointer()) for x in (a, b, old, new, ahead))
+        has_old = builder.icmp_unsigned("!=", old, _I64(0))
+        self._prefetch_tile(new, stride)
+        with builder.if_then(builder.and_(has_old, builder.icmp_unsigned("!=", old_tile, new))):
+            self._prefetch_tile(old_tile, stride)
+
+        unrolled = builder.and_(depth, _I64(-_UNROLL))
+        with cgutils.for_range_slice(builder, _I64(0), unrolled, _I64(_UNROLL)) as (k, _):
+            self._prefetch(self._advance(ahead, k, _CACHE_LINE // _UNROLL), locality=2)
+            self._steps(a, b, k, _UNROLL)
+        with cgutils.for_range_slice(builder, unrolled, depth, _I64(1)) as (k, _):
+            self._steps(a, b, k, 1)
+
+        with builder.if_else(has_old) as (add, assign):
+            with add:
+                self._store_tile(old_tile, new, stride)
+            with assign:
+                self._store_tile(None, new, stride)
+
+    def _steps(self, a: Value, b: Value, k: Value, count: int) -> None:
+        """`count` rank-one updates, from step `k` on."""
+        a_plane, b_plane = self.tile.rows * self.real_bytes, self.tile.vectors * self.vector_bytes
+        a, b = self._advance(a, k, self.planes * a_plane), self._advance(b, k, self.planes * b_plane)
+        for step in range(count):
+            planes = range(step * self.planes, (step + 1) * self.planes)
+            columns = [
+                [self._load(b, p * b_plane + v * self.vector_bytes, self.vector) for p in planes]
+                for v in range(self.tile.vectors)
+            ]
+            for row, row_sums in enumerate(self.sums):
+                x = [
+                    self._broadcast(self._load(a, p * a_plane + row * self.real_bytes, self.real))
+                    for p in planes
+                ]
+                for sums, y in zip(row_sums, columns, strict=True):
+                    for total, part in zip(sums, y, strict=True):
+                        self._accumulate(total, x[0], part)
+                if self.planes == 2:
+                    for (real, imaginary), y in zip(row_sums, columns, strict=True):
+                        self._accumulate(real, self.builder.fneg(x[1]), y[1])
+                        self._accumulate(imaginary, x[1], y[0])
+
+    def _store_tile(self, old: Value | None, new: Value, stride: Value) -> None:
+        """new = old + sums. Each panel is summed from zero, which keeps the rounding error small."""
+        builder, lanes = self.builder, self.tile.lanes
+        interleave = self._mask(
+            [plane * lanes + lane for lane in range(lanes) for plane in range(self.planes)]
+        )
+        for row, row_sums in enumerate(self.sums):
+            for v, sums in enumerate(row_sums):
+                offset = v * self.planes * self.vector_bytes
+                value = builder.shuffle_vector(builder.load(sums[0]), builder.load(sums[-1]), interleave)
+                if old is not None:
+                    value = builder.fadd(
+                        value, self._load(self._advance(old, stride, row), offset, value.type)
+                    )
+                target = self._pointer(self._advance(new, stride, row), offset, value.type)
+                builder.store(value, target, align=1)
+
+    def _prefetch_tile(self, tile: Value, stride: Value) -> None:
+        for row in range(self.tile.rows):
+            for offset in range(0, self.tile.vectors * self.planes * self.vector_bytes, _CACHE_LINE):
+                self._prefetch(self._pointer(self._advance(tile, stride, row), offset, _I8), locality=2)
+
+    def _accumulate(self, total: Value, x: Value, y: Value) -> None:
+        name = f"llvm.fmuladd.v{self.tile.lanes}f{8 * self.real_bytes}"
+        self.builder.store(self._call(name, self.vector, x, y, self.builder.load(total)), total)
+
+    def _prefetch(self, pointer: Value, locality: int) -> None:
+        for_reading, of_data = _I32(0), _I32(1)
+        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, _I32(locality), of_data)
+
+    def _call(self, name: str, returns: Any, *arguments: Value) -> Value:
+        signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
+        )
+
+    def _broadcast(self, scalar: Value) -> Value:
+        first = self.builder.insert_element(self.vector(ir.Undefined), scalar, _I32(0))
+        return self.builder.shuffle_vector(first, first, self._mask([0] * self.tile.lanes))
+
+    def _zeroed_slot(self) -> Value:
+        return cgutils.alloca_once_value(self.builder, self.vector(None))
+
+    def _advance(self, pointer: Value, count: Value, step: int) -> Value:
+        return self.builder.gep(pointer, [self.builder.mul(count, _I64(step))])
+
+    def _pointer(self, base: Value, offset: int, to: Any) -> Value:
+        return self.builder.bitcast(self.builder.gep(base, [_I64(offset)]), to.as_pointer())
+
+    def _load(self, base: Value, offset: int, of: Any) -> Value:
+        return self.builder.load(self._pointer(base, offset, of), align=1)
+
+    @staticmethod
+    def _mask(lanes: list[int]) -> Value:
+        return ir.VectorType(_I32, len(lanes))(lanes)
+
+
+def _type_multiply_tile(
+    _: Any, rows: Any, vectors: Any, lanes: Any, planes: Any, real_bytes: Any, operands: Any
+) -> Any:
+    tile = Tile(rows.literal_value, vectors.literal_value, lanes.literal_value)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[Value]) -> None:
+        kernel = _MicroKernel(builder, tile, planes.literal_value, real_bytes.literal_value)
+        kernel.emit(*cgutils.unpack_tuple(builder, arguments[-1]))
+
+    return types.void(rows, vectors, lanes, planes, real_bytes, operands), emit
+
+
+_multiply_tile = intrinsic(prefer_literal=True)(_type_multiply_tile)
+
+
+@functools.cache
+def product_kernel(tile: Tile, dtype: DType) -> Kernel:
+    """Compile `new = old + a·b` for one tile and type."""
+    rows, vectors, lanes, planes = tile.rows, tile.vectors, tile.lanes, planes_of(dtype)
+    real_bytes = dtype.itemsize // planes
+
+    def product(
+        a: Array,
+        b: Array,
+        old: Array,
+        new: Array,
+        has_old: bool,
+        depth: int,
+        cache_bytes: int,
+        cancelled: Array,
+    ) -> None:
+        batches, depth_panels, a_panels, panel_depth, _ = a.shape
+        b_panels, stride = b.shape[2], new.strides[1]
+        a_bytes, b_bytes = a.strides[2], b.strides[2]
+        tile_bytes = vectors * lanes * planes * real_bytes
+        # A group of B's panels stays in L2 while all of A's stream past it.
+        groups = -(-b_panels // max(1, cache_bytes // b_bytes))
+        group = -(-b_panels // groups)
+        for batch in range(batches):
+            old_at = np.intp(old.ctypes.data) + batch * old.strides[0] if has_old else 0
+            new_at = np.intp(new.ctypes.data) + batch * new.strides[0]
+            for first in range(0, b_panels, group):
+                count = min(group, b_panels - first)
+                share = a_bytes // count
+                for p in range(depth_panels):
+                    if cancelled[0]:
+                        return
+                    steps = min(panel_depth, depth - p * panel_depth)
+                    a_at = np.intp(a.ctypes.data) + batch * a.strides[0] + p * a.strides[1]
+                    b_at = np.intp(b.ctypes.data) + batch * b.strides[0] + p * b.strides[1] + first * b_bytes
+                    sum_at = new_at if p else old_at
+                    for i in range(a_panels):
+                        a_panel = a_at + i * a_bytes
+                        for j in range(count):
+                            offset = i * rows * stride + (first + j) * tile_bytes
+                            before = sum_at + offset if sum_at else 0
+                            # Each tile of the row prefetches its share of A's next panel.
+                            ahead = a_panel + a_bytes + j * share
+                            operands = (
+                                steps,
+                                a_panel,
+                                b_at + j * b_bytes,
+                                before,
+                                new_at + offset,
+                                stride,
+                                ahead,
+                            )
+                            _multiply_tile(rows, vectors, lanes, planes, real_bytes, operands)
+
+    packed = strided(np.finfo(dtype).dtype, 5)
+    sums = strided(dtype, 3), strided(dtype, 3, writable=True)
+    scalars = types.boolean, types.intp, types.intp
+    variant = rows, vectors, lanes, planes, real_bytes
+    return compile_variant(product, variant, packed, packed, *sums, *scalars, strided(np.uint8, 1))

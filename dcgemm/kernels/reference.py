@@ -1,0 +1,56 @@
+"""The kernel protocol in plain NumPy: the oracle for the tuned back ends."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dcgemm.kernels.protocol import Cancellation
+from dcgemm.spec.arrays import Allocate, Array, DType, Piece
+from dcgemm.spec.region import Region, Shape, index
+from dcgemm.spec.resources import KernelModel, Side
+
+
+@dataclass(frozen=True)
+class Plain:
+    values: Array
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def part(self, region: Region) -> "Plain":
+        return Plain(self.values[index(region)])
+
+
+@dataclass(frozen=True)
+class ReferenceBackend:
+    dtype: DType
+
+    @property
+    def model(self) -> KernelModel:
+        return KernelModel("reference", (1, 1), self.dtype.itemsize, flop_rate=2e9, pack_rate=2e9)
+
+    def prepare(self) -> None:
+        """NumPy is ready as it is."""
+
+    def pack(
+        self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> Plain:
+        block = allocate(shape, self.dtype)
+        for region, values in pieces:
+            block[index(region)] = values
+        return Plain(np.conjugate(block, out=block) if conjugate else block)
+
+    def multiply(
+        self, a: Plain, b: Plain, total: Array | None, allocate: Allocate, cancellation: Cancellation
+    ) -> Array:
+        batch = np.broadcast_shapes(a.values.shape[:-2], b.values.shape[:-2])
+        result = allocate((*batch, a.values.shape[-2], b.values.shape[-2]), self.dtype)
+        np.einsum("...ik,...jk->...ij", a.values, b.values, out=result)
+        if total is not None:
+            result += total
+        return result
+
+    def unpack(self, total: Array) -> Array:
+        return total

@@ -1,0 +1,25 @@
+"""Names for the arrays that pass between layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dcgemm.spec.region import Region, Shape
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+Piece = tuple[Region, Array]
+"""A region and its values. The array may be reused as soon as the next piece is asked for."""
+
+Allocate = Callable[[Shape, DType], Array]
+"""Like `numpy.empty`. All large buffers come from one, so that the runtime can bound and reuse them."""
+
+COMPUTE_TYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
+
+
+def flops_per_term(dtype: DType) -> int:
+    """The flops that one multiply-add counts as."""
+    return 8 if dtype.kind == "c" else 2

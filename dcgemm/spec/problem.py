@@ -1,0 +1,67 @@
+"""A product, stated by its sizes alone."""
+
+import math
+from dataclasses import dataclass, replace
+
+from dcgemm.spec.arrays import DType, flops_per_term
+from dcgemm.spec.region import Region, Shape
+from dcgemm.spec.resources import Side
+
+Axes = tuple[int | None, ...]
+"""For each axis of a view, the stored axis that it shows, or None for a new one of length 1."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an array is stored, and what it costs to read or write."""
+
+    shape: Shape
+    itemsize: int
+    unit: Shape  # the chunk or shard; for an `exact` array, the least that is worth a request
+    byte_seconds: float  # of a core, per decoded byte
+    unit_seconds: float = 0  # of a core, per unit
+    latency: float = 0  # the wait for a request
+    units_per_request: int = 1
+    scratch: int = 0  # bytes that one reader or writer needs
+    exact: bool = False  # any region moves without the rest of its units
+    resident: bool = False  # lives in the caller's process
+
+    def viewed(self, axes: Axes) -> "Layout":
+        return replace(self, shape=view_shape(self.shape, axes), unit=view_shape(self.unit, axes))
+
+
+def view_shape(shape: Shape, axes: Axes) -> Shape:
+    return tuple(1 if axis is None else shape[axis] for axis in axes)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """out = A·B (+ C). All have the same number of axes; batch axes of length 1 broadcast."""
+
+    dtype: DType
+    shape: Shape  # (*batch, M, N)
+    depth: int  # K; 0 when A and B are not read
+    a: Layout  # (*batch, M, K)
+    b: Layout  # (*batch, N, K)
+    c: Layout | None = None
+
+    @property
+    def flops(self) -> int:
+        return flops_per_term(self.dtype) * math.prod(self.shape) * self.depth
+
+    def operand(self, side: Side) -> Layout:
+        return self.b if side else self.a
+
+    def spans(self, side: Side, axis: int) -> bool:
+        """Whether the operand changes along an axis of the output."""
+        batch_axes = len(self.shape) - 2
+        return self.operand(side).shape[axis] != 1 if axis < batch_axes else axis == batch_axes + side
+
+    def read_unit(self, side: Side, axis: int) -> int:
+        """The extent of the operand's chunks along an axis of the output."""
+        return self.operand(side).unit[min(axis, len(self.shape) - 2)] if self.spans(side, axis) else 1
+
+    def feeding(self, side: Side, region: Region) -> Region:
+        """The (*batch, M or N) of the operand that a region of the output depends on."""
+        batch = (span if self.spans(side, axis) else range(1) for axis, span in enumerate(region[:-2]))
+        return (*batch, region[side - 2])

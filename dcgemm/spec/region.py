@@ -1,0 +1,66 @@
+"""Regions: boxes of array indices, one range per axis."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+Shape = tuple[int, ...]
+Region = tuple[range, ...]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def whole(shape: Sequence[int]) -> Region:
+    return tuple(range(length) for length in shape)
+
+
+def shape_of(region: Region) -> Shape:
+    return tuple(map(len, region))
+
+
+def size_of(region: Region) -> int:
+    return math.prod(map(len, region))
+
+
+def intersect(a: Region, b: Region) -> Region:
+    return tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
+
+
+def within(region: Region, outer: Region) -> Region:
+    """`region`, counted from the corner of `outer`."""
+    return tuple(range(r.start - o.start, r.stop - o.start) for r, o in zip(region, outer, strict=True))
+
+
+def index(region: Region) -> tuple[slice, ...]:
+    return tuple(slice(r.start, r.stop) for r in region)
+
+
+def cut(span: range, spacing: int) -> Iterator[range]:
+    """`span`, cut at every multiple of `spacing`."""
+    if span:
+        for start in range(span.start - span.start % spacing, span.stop, spacing):
+            yield range(max(start, span.start), min(start + spacing, span.stop))
+
+
+def cells(region: Region, grid: Sequence[int]) -> Iterator[Region]:
+    """The parts of `region` that lie in each cell of a regular grid, in C order.
+
+    Lazy along every axis, which `itertools.product` is not.
+    """
+    if not region:
+        yield ()
+        return
+    for span in cut(region[0], grid[0]):
+        yield from map((span,).__add__, cells(region[1:], grid[1:]))
+
+
+def leading(shape: Shape, most: int) -> Shape:
+    """The largest box of at most `most` elements that is contiguous in a C-ordered array of `shape`."""
+    inner = itertools.accumulate(reversed(shape), lambda size, length: size * max(length, 1), initial=1)
+    return tuple(max(1, min(n, most // size)) for n, size in zip(reversed(shape), inner, strict=False))[::-1]

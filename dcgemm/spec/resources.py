@@ -1,0 +1,52 @@
+"""What the planner knows of the machines and of the kernels that run on them."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+
+from dcgemm.spec.region import Shape, round_up
+
+
+class Side(IntEnum):
+    """Which factor of A·B an operand is."""
+
+    A = 0
+    B = 1
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The workers that a plan is made for."""
+
+    slots: tuple[int, ...]  # of each worker
+    memory: int  # bytes that the job may use on every one of them
+    remote: bool = False  # other processes than the caller's, which may come and go
+
+
+@dataclass(frozen=True)
+class KernelModel:
+    """A back end, as the planner sees it."""
+
+    name: str
+    tile: tuple[int, int]  # M and N of a block are padded to multiples of these
+    itemsize: int  # bytes per packed or accumulated element
+    flop_rate: float  # per slot and second, counting the padding
+    pack_rate: float  # packed bytes per slot and second
+    depth_panel: int = 0  # K is packed in equal panels of at most this length; 0 for one panel
+    scratch: int = 0  # bytes that a running pad needs beside its result
+
+    def depth_panels(self, depth: int) -> tuple[int, int]:
+        """The number and length of the panels that hold `depth` steps of K."""
+        count = math.ceil(depth / self.depth_panel) if self.depth_panel else 1
+        return count, math.ceil(depth / count)
+
+    def packed_bytes(self, side: Side, shape: Shape) -> int:
+        """The size of a packed (*batch, M or N, K) block."""
+        *batch, free, depth = shape
+        padded = round_up(free, self.tile[side]) * math.prod(self.depth_panels(depth))
+        return math.prod(batch) * padded * self.itemsize
+
+    def sum_bytes(self, shape: Shape) -> int:
+        """The size of the partial sum of a (*batch, M, N) block."""
+        *batch, m, n = shape
+        return math.prod(batch) * round_up(m, self.tile[0]) * round_up(n, self.tile[1]) * self.itemsize
