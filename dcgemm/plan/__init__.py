@@ -1,0 +1,1 @@
+"""From sizes to a plan. Pure functions: nothing here does I/O or reads the environment."""

@@ -1,0 +1,53 @@
+"""Deals out the work in shares, so that all workers finish together."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dcgemm.plan.tiling import Tiling
+from dcgemm.spec.region import Region, Shape, ceil_div, size_of
+
+
+@dataclass(frozen=True)
+class Share:
+    """A patch and a range of K: the work that a worker takes at one time, and loses if it dies."""
+
+    patch: Region
+    depth: range
+
+
+@dataclass(frozen=True)
+class Turn:
+    """When a share is expected to run, in fractions of the time that a perfect balance would take."""
+
+    share: Share
+    worker: int
+    start: float
+    stop: float
+
+
+def assign(
+    shape: Shape, depth: int, tiling: Tiling, share_steps: int, slots: Sequence[int]
+) -> Iterator[Turn]:
+    """Give each patch to the worker that is free first, and cut it along K where it would overrun.
+
+    The cut shares out the last wave by work instead of by patches, as Stream-K does. The run hands shares
+    out in this order to whoever is really free, so the result does not depend on who that is.
+    """
+    steps = max(1, ceil_div(depth, tiling.step_depth))
+    fair = math.prod(shape) * max(depth, 1) / sum(slots)
+    free = [(0.0, worker) for worker in range(len(slots))]
+    for patch in tiling.patches(shape):
+        done = 0
+        while done < steps:
+            start, worker = free[0]
+            pace = size_of(patch) / slots[worker] / fair
+            count = min(share_steps, steps - done)
+            if len(slots) > 1:
+                count = max(1, min(count, math.ceil((1 - start) / (pace * tiling.step_depth) - 1e-6)))
+            span = range(depth)[done * tiling.step_depth : (done + count) * tiling.step_depth]
+            stop = start + pace * max(len(span), 1)
+            heapq.heapreplace(free, (stop, worker))
+            yield Turn(Share(patch, span), worker, start, stop)
+            done += count

@@ -1,0 +1,78 @@
+"""The most memory that a tiling takes on one worker."""
+
+import math
+from dataclasses import dataclass
+
+from dcgemm.plan.tiling import Tiling, padded, pieces
+from dcgemm.spec.problem import Layout, Problem
+from dcgemm.spec.region import shape_of, whole
+from dcgemm.spec.resources import Fleet, KernelModel, Side
+
+STEPS_IN_FLIGHT = 2
+PARTIALS_HELD = 4  # per patch: one being written, two being folded, and their sum
+
+# What no buffer accounts for: Python objects, thread stacks, Dask's records, the ends of pages.
+_RESERVE, _RESERVE_SHARE = 6 << 20, 0.02
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    window: int  # pads and partial sums of the tasks that may be submitted at once
+    running: int  # new partial sums, which running products write beside the old
+    scratch: int  # of readers and writers
+
+    @property
+    def buffers(self) -> int:
+        return self.window + self.running
+
+    @property
+    def total(self) -> int:
+        return _RESERVE + math.ceil((self.buffers + self.scratch) * (1 + _RESERVE_SHARE))
+
+
+def chains(tiling: Tiling) -> int:
+    """The partial sums of a full patch, which is also its number of products per step."""
+    return tiling.splits * math.prod(map(pieces, tiling.patch, tiling.pad, tiling.block))
+
+
+def footprint(
+    problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, tiling: Tiling, cut_along_k: bool
+) -> Footprint:
+    patch, slots = tiling.patch, max(fleet.slots)
+    combined = math.prod(tiling.combine_extent(out.unit))
+    writer = out.scratch
+    if problem.c:
+        writer += combined * problem.c.itemsize + problem.c.scratch
+    scratch = tiling.writers * writer
+
+    patch_bytes = math.prod(patch) * problem.dtype.itemsize
+    window = 0
+    if fleet.remote:  # what is in the caller's memory travels whole, and is copied once on the way
+        window += 2 * patch_bytes * out.resident
+        window += 2 * math.prod(patch) * problem.c.itemsize if problem.c and problem.c.resident else 0
+    elif out.resident and cut_along_k:
+        scratch += PARTIALS_HELD * patch_bytes
+    if not problem.depth:
+        return Footprint(window, 0, scratch)
+
+    one_step = tiling.step_depth >= problem.depth
+    along = list(map(pieces, problem.shape, patch))
+    tiles = map(padded, patch[-2:], tiling.pad[-2:], kernel.tile)
+    rounded = whole((*patch[:-2], *tiles))
+    for side in Side:
+        layout, shape = problem.operand(side), (*shape_of(problem.feeding(side, rounded)), tiling.depth)
+        step = kernel.packed_bytes(side, shape)
+        if layout.resident and fleet.remote:
+            step += 2 * math.prod(shape) * layout.itemsize
+        constant = one_step and all(n == 1 for axis, n in enumerate(along) if problem.spans(side, axis))
+        window += step * tiling.splits * (1 if constant else STEPS_IN_FLIGHT)
+
+    sums, block = kernel.sum_bytes(shape_of(rounded)) * tiling.splits, kernel.sum_bytes(tiling.block)
+    window += sums
+    if math.prod(along) > 1 or cut_along_k:  # the next patch starts while this one is written
+        window += sums if one_step else min(sums, (slots + tiling.writers) * block)
+    running = 0 if one_step else min(sums, slots * block)
+    reader = max(problem.a.scratch, problem.b.scratch) + kernel.scratch
+    return Footprint(window, running, scratch + tiling.readers * reader)

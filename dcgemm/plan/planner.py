@@ -1,0 +1,168 @@
+"""The one planner, and the plan that it makes."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask.utils import format_bytes, format_time
+
+from dcgemm.errors import InputValueError
+from dcgemm.plan.assignment import Turn, assign
+from dcgemm.plan.cost import Cost, cost
+from dcgemm.plan.memory import Footprint
+from dcgemm.plan.search import Search
+from dcgemm.plan.tiling import Tiling, divide, pieces
+from dcgemm.spec.problem import Layout, Problem
+from dcgemm.spec.region import Region, ceil_div
+from dcgemm.spec.resources import Fleet, KernelModel, Side
+
+_MOST_SIMULATED = 20_000  # shares; with more, the last wave hardly matters and the closed form stands in
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a job will run. It prints for people, and `to_dict()` is JSON. The fields are not public."""
+
+    problem: Problem
+    out: Layout
+    kernel: KernelModel
+    fleet: Fleet
+    tiling: Tiling
+    memory: Footprint
+    cost: Cost
+    held: int  # bytes of a result that is kept in the worker's own process
+
+    def turns(self) -> Iterator[Turn]:
+        return assign(
+            self.problem.shape, self.problem.depth, self.tiling, self.cost.share_steps, self.fleet.slots
+        )
+
+    def combine_regions(self, patch: Region) -> Iterator[Region]:
+        return itertools.product(*map(divide, patch, self.tiling.combine_extent(self.out.unit)))
+
+    @property
+    def patches(self) -> int:
+        return math.prod(map(pieces, self.problem.shape, self.tiling.patch))
+
+    @property
+    def seconds(self) -> float:
+        """Simulated: the assignment, played out at the cost model's pace."""
+        steps = max(1, ceil_div(self.problem.depth, self.tiling.step_depth))
+        if self.patches * ceil_div(steps, self.cost.share_steps) > _MOST_SIMULATED:
+            return self.cost.seconds
+        return self.cost.steady * max((turn.stop for turn in self.turns()), default=0) + self.cost.ramp
+
+    @property
+    def bytes_read_bound(self) -> int:
+        """The inputs once, or 2·M·N·K/√S elements for a budget of S elements if that is more."""
+        problem = self.problem
+        factors = (problem.a, problem.b) if problem.flops else ()
+        once = sum(math.prod(x.shape) * x.itemsize for x in (*factors, problem.c) if x)
+        elements = (
+            2
+            * math.prod(problem.shape)
+            * problem.depth
+            / math.sqrt(self.fleet.memory / problem.dtype.itemsize)
+        )
+        return max(once, round(elements * min(problem.a.itemsize, problem.b.itemsize)))
+
+    def to_dict(self) -> dict[str, Any]:
+        *batch, m, n = self.problem.shape
+        seconds = self.seconds
+        return {
+            "batch": batch,
+            "m": m,
+            "n": n,
+            "k": self.problem.depth,
+            "dtype": self.problem.dtype.name,
+            "flops": self.problem.flops,
+            "kernel": self.kernel.name,
+            "tile": list(self.kernel.tile),
+            "workers": len(self.fleet.slots),
+            "slots": sum(self.fleet.slots),
+            "patch": list(self.tiling.patch),
+            "patches": self.patches,
+            "block": list(map(min, self.tiling.block, self.tiling.patch)),
+            "blocks": self.cost.blocks,
+            "block_depth": self.tiling.depth,
+            "splits": self.tiling.splits,
+            "tasks": self.cost.tasks,
+            "memory": self.fleet.memory + self.held,
+            "peak_memory": self.memory.total + self.held,
+            "bytes_read": self.cost.bytes_read,
+            "bytes_read_bound": self.bytes_read_bound,
+            "bytes_written": self.cost.bytes_written,
+            "occupancy": min(1.0, self.cost.work / (sum(self.fleet.slots) * seconds)) if seconds else 0.0,
+            "seconds": seconds,
+        }
+
+    def __repr__(self) -> str:
+        d = self.to_dict()
+        bound = d["bytes_read_bound"]
+        rows = {
+            "product": f"{_by(*self.problem.shape, d['k'])} ({'batch × ' * len(d['batch'])}M × N × K), {d['dtype']}",
+            "kernel": f"{d['kernel']}, tiles of {_by(*d['tile'])}",
+            "workers": f"{d['workers']:,}, with {d['slots']:,} slots in all",
+            "patches": f"{d['patches']:,} of {_by(*d['patch'])}",
+            "blocks": f"{d['blocks']:,} of {_by(*d['block'])}, {d['block_depth']:,} deep"
+            + (f", K split {d['splits']} ways" if d["splits"] > 1 else ""),
+            "tasks": f"{d['tasks']:,}",
+            "peak memory": f"{format_bytes(d['peak_memory'])} per worker, of {format_bytes(d['memory'])}",
+            "read": format_bytes(d["bytes_read"])
+            + (f", {d['bytes_read'] / bound:.2f}× the lower bound of {format_bytes(bound)}" if bound else ""),
+            "written": format_bytes(d["bytes_written"]),
+            "occupancy": f"{d['occupancy']:.0%} (simulated)",
+            "time": f"{format_time(d['seconds'])} (simulated, at {self.kernel.flop_rate / 1e9:.0f} GFLOP/s a slot)",
+        }
+        return "\n".join(f"{name:<13}{text}" for name, text in rows.items())
+
+
+def _by(*extents: int) -> str:
+    return " × ".join(f"{extent:,}" for extent in extents)
+
+
+@functools.lru_cache
+def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, held: int = 0) -> Plan:
+    """Plan within `fleet.memory`, of which the result takes `held` bytes."""
+    budget, fleet = fleet.memory, replace(fleet, memory=max(fleet.memory - held, 1))
+    if not math.prod(problem.shape):
+        ones = (1,) * len(problem.shape)
+        nothing = (
+            Tiling(ones, ones, ones, 1, 1, Side.A, 1, 1),
+            Footprint(0, 0, 0),
+            Cost(0, 0, 0, 0, 0, 0, 0, 0, 1),
+        )
+        return Plan(problem, out, kernel, fleet, *nothing, held)
+    search = Search(problem, out, kernel, fleet)
+    least = search.footprint(search.smallest()).total
+    if least > fleet.memory:
+        raise InputValueError(
+            f"a memory budget of {format_bytes(budget)} per worker is too small: {_largest_need(problem, out, held)}. "
+            f'The least that works is memory="{ceil_div(least + held, 1 << 20)}MiB", within the workers\' own limit'
+        )
+    tiling = search.best()
+    memory = search.footprint(tiling)
+    return Plan(
+        problem,
+        out,
+        kernel,
+        fleet,
+        tiling,
+        memory,
+        cost(problem, out, kernel, fleet, tiling, memory.total),
+        held,
+    )
+
+
+def _largest_need(problem: Problem, out: Layout, held: int) -> str:
+    layouts = {"a": problem.a, "b": problem.b} if problem.depth else {}
+    needs = [(held, f"the result takes {format_bytes(held)} in memory (give `out` to store it instead)")]
+    for name, layout in (layouts | {"c": problem.c, "out": out}).items():
+        if layout:
+            chunk = format_bytes(math.prod(layout.unit) * layout.itemsize)
+            needs.append((layout.scratch, f"{name} is stored in units of {chunk}, which are handled whole"))
+    size, cause = max(needs)
+    return cause if size > 1 << 20 else "even the smallest blocks do not fit"
