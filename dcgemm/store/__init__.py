@@ -1,0 +1,1 @@
+"""Where operands come from and results go. The only importer of Zarr."""

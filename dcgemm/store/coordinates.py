@@ -1,0 +1,60 @@
+"""Coordinates beside an output in a group, where xarray looks for them."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dcgemm.errors import OutputExistsError
+from dcgemm.store.groups import node_type
+from dcgemm.store.location import Location
+
+Coordinates = Mapping[str, tuple[str, Any, Any]]
+"""name → (axis, values, attributes)"""
+
+
+def check_fits_group(
+    group: Location, member: str, sizes: Mapping[str, int], coordinates: Coordinates
+) -> None:
+    """Refuse what would mislabel the output, or keep xarray from opening the group."""
+    if member in coordinates:
+        raise OutputExistsError(f"out: {member!r} is also the name of a coordinate. Choose another name")
+    if node_type(group) is None:
+        return
+    with warnings.catch_warnings(action="ignore"):  # about files in the group that are not Zarr's
+        others = dict(zarr.open_group(group.store, mode="r", use_consolidated=False).arrays())
+    others.pop(member, None)
+    remedy = "Name the output's axes with dims, or choose another group"
+    for name, array in others.items():
+        for dim, length in zip(
+            getattr(array.metadata, "dimension_names", None) or (), array.shape, strict=False
+        ):
+            if sizes.get(dim, length) != length:
+                raise OutputExistsError(
+                    f"out: {name!r} in {group} has an axis {dim!r} of another length. {remedy}"
+                )
+    if shared := coordinates.keys() & others.keys():
+        import xarray  # the caller has it, or there would be no coordinates
+
+        existing = xarray.open_zarr(group.store, consolidated=False, chunks=None, drop_variables=[member])
+        for name in shared:
+            if not existing[name].variable.equals(
+                xarray.Variable(coordinates[name][0], np.asarray(coordinates[name][1]))
+            ):
+                raise OutputExistsError(f"out: {group} already has a different {name!r}. {remedy}")
+
+
+def write_coordinates(group: Location, coordinates: Coordinates) -> None:
+    if new := {name: given for name, given in coordinates.items() if node_type(group.child(name)) is None}:
+        import xarray
+
+        # Through a store of its own, since xarray would rewrite the group's metadata.
+        documents: dict[str, Any] = {}
+        with warnings.catch_warnings(action="ignore"):  # that strings are not in the v3 standard yet
+            xarray.Dataset(coords=new).to_zarr(
+                zarr.storage.MemoryStore(documents), zarr_format=3, consolidated=False
+            )
+        for key in sorted(documents.keys() - {"zarr.json"}):  # each one's chunks before its metadata
+            group.set(key, documents[key].to_bytes())

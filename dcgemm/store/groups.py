@@ -1,0 +1,60 @@
+"""The Zarr groups around an output, which xarray needs in order to open it."""
+
+import warnings
+from collections.abc import Sequence
+
+import zarr
+
+from dcgemm.errors import InputValueError, OutputExistsError
+from dcgemm.store.location import Location
+
+
+def node_type(location: Location) -> str | None:
+    """ "array", "group" or None."""
+    try:
+        document = location.get_json("zarr.json")
+    except (ValueError, PermissionError):
+        return None
+    if isinstance(document, dict):
+        return document.get("node_type")
+    return "array" if location.exists(".zarray") else "group" if location.exists(".zgroup") else None
+
+
+def enclosing_groups(out: Location) -> list[Location]:
+    """The groups that `out` is or will be in, nearest first.
+
+    They reach up to the nearest folder that is a group or is named *.zarr, and on through any groups around that.
+    """
+    parents = list(out.parents())
+    kinds = []
+    for parent in parents:
+        if parent.folder and parent.folder.is_file():
+            raise OutputExistsError(f"out: {parent} is a file, so {out} cannot be made. Choose another path")
+        kinds.append(node_type(parent))
+        if kinds[-1] == "array":
+            raise OutputExistsError(f"out: {out} lies inside the Zarr array {parent}. Choose another path")
+    rooted = (i for i, parent in enumerate(parents) if kinds[i] == "group" or parent.name.endswith(".zarr"))
+    count = next(rooted, -1) + 1
+    while count and kinds[count : count + 1] == ["group"]:
+        count += 1
+    for group in parents[:count]:
+        if group.exists(".zgroup"):
+            raise InputValueError(
+                f"out: {group} is a Zarr v2 group, in which a new v3 array would be invisible. "
+                "Choose another path, or create the array there yourself and pass it as out"
+            )
+    return parents[:count]
+
+
+def ensure_groups(groups: Sequence[Location]) -> None:
+    for group in reversed(groups):
+        if node_type(group) is None:
+            zarr.open_group(group.store_path, mode="a", zarr_format=3)
+
+
+def refresh_consolidated(groups: Sequence[Location]) -> None:
+    """A group that lists its members in its own metadata would otherwise show the old ones."""
+    for group in groups:
+        if group.get_json("zarr.json").get("consolidated_metadata"):
+            with warnings.catch_warnings(action="ignore"):  # that consolidation is not in the v3 standard
+                zarr.consolidate_metadata(group.store)

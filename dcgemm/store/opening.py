@@ -1,0 +1,71 @@
+"""Turns paths and Zarr arrays into sources, and says what is wrong with those that are not usable."""
+
+import os
+from typing import Any
+
+import zarr
+
+from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError
+from dcgemm.store.file_source import open_npy
+from dcgemm.store.groups import node_type
+from dcgemm.store.location import Location, is_url, local_path, storage_errors
+from dcgemm.store.marker import ATTRIBUTE, read_marker
+from dcgemm.store.source import Source
+from dcgemm.store.zarr_source import ZarrSource
+
+ZarrArray = zarr.Array
+ZarrGroup = zarr.Group
+
+
+def open_path(
+    name: str, path: str, missing: str, storage_options: dict[str, Any] | None
+) -> tuple[Source, str]:
+    """A source, and where it is."""
+    if not is_url(path) and os.path.isfile(file := local_path(path)):
+        with storage_errors(f"{name}: opening {file}"):
+            if not is_npy(file):
+                raise InputValueError(
+                    f"{name}: {file} is neither a Zarr array nor a .npy file. "
+                    "`dcgemm convert` turns raw binary into Zarr"
+                )
+            return open_npy(name, file), file
+    source = open_zarr(name, find_array(name, Location.parse(path, storage_options)), missing)
+    return source, str(source.location)
+
+
+def is_npy(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(6) == b"\x93NUMPY"
+
+
+def open_zarr(name: str, array: "zarr.Array[Any]", missing: str) -> ZarrSource:
+    source = ZarrSource.at(name, array, Location.of(array), missing)
+    if is_unfinished(array):
+        raise InputValueError(
+            f"{name}: {source.location} is an output that was never finished. Compute it again"
+        )
+    return source
+
+
+def is_unfinished(array: "zarr.Array[Any]") -> bool:
+    record = array.attrs.get(ATTRIBUTE)
+    return isinstance(record, dict) and bool(record.get("unfinished"))
+
+
+def find_array(name: str, location: Location) -> "zarr.Array[Any]":
+    with storage_errors(f"{name}: opening {location}"):
+        if node_type(location) == "group":
+            arrays = sorted(zarr.open_group(location.store, path=location.path, mode="r").array_keys())
+            raise InputTypeError(
+                f"{name}: {location} is a Zarr group. Name one of its arrays: {', '.join(arrays) or 'none'}"
+            )
+        try:
+            return zarr.open_array(location.store, path=location.path, mode="r")
+        except FileNotFoundError:
+            if read_marker(location):
+                raise InputValueError(
+                    f"{name}: {location} is an output that was never finished. Compute it again"
+                ) from None
+            raise InputNotFoundError(f"{name}: there is no Zarr array or .npy file at {location}") from None
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputValueError(f"{name}: the metadata of {location} cannot be read: {error}") from None

@@ -1,0 +1,90 @@
+"""What an operand must do to be read, and a view that reorders its axes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from dcgemm.spec.arrays import Allocate, Array, DType, Piece
+from dcgemm.spec.problem import Axes, Layout
+from dcgemm.spec.region import Region, Shape, index, shape_of, within
+
+
+@dataclass
+class Porter:
+    """One reader's or writer's buffers, reused from chunk to chunk, and its count of what it moved."""
+
+    allocate: Allocate = np.empty
+    counts: Counter[str] = field(default_factory=Counter)
+    _buffers: dict[str, Array] = field(default_factory=dict)
+
+    def buffer(self, purpose: str, shape: Shape, dtype: DType) -> Array:
+        """Valid until the next one is taken for the same purpose."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if purpose not in self._buffers or self._buffers[purpose].size < nbytes:
+            self._buffers.pop(purpose, None)
+            # Compressed chunks differ a little in size. Pages that are never touched cost nothing.
+            self._buffers[purpose] = self.allocate((nbytes + nbytes // 16,), np.dtype(np.uint8))
+        return self._buffers[purpose][:nbytes].view(dtype).reshape(shape)
+
+
+class Source(Protocol):
+    """An array that can be read in pieces. Unless it is resident, it pickles as a description."""
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def check(self) -> None:
+        """Raise unless this process sees the same array that the caller opened."""
+
+    def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        """Pieces that cover the region once, within `layout.scratch` bytes. Counts `bytes_read`."""
+
+
+def read_whole(source: Source, region: Region, porter: Porter) -> Array:
+    values = porter.buffer("whole", shape_of(region), source.dtype)
+    for part, piece in source.read(region, porter):
+        values[index(within(part, region))] = piece
+    return values
+
+
+def stored_region(region: Region, axes: Axes) -> Region:
+    spans = {axis: span for axis, span in zip(axes, region, strict=True) if axis is not None}
+    return tuple(spans[axis] for axis in range(len(spans)))
+
+
+def viewed(values: Array, axes: Axes) -> Array:
+    ordered = values.transpose([axis for axis in axes if axis is not None])
+    return np.expand_dims(ordered, [position for position, axis in enumerate(axes) if axis is None])
+
+
+@dataclass(frozen=True)
+class AxesView:
+    """A source with its axes permuted, and new ones of length 1 among them."""
+
+    source: Source
+    axes: Axes
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout.viewed(self.axes)
+
+    def check(self) -> None:
+        self.source.check()
+
+    def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        for part, values in self.source.read(stored_region(region, self.axes), porter):
+            yield (
+                tuple(range(1) if axis is None else part[axis] for axis in self.axes),
+                viewed(values, self.axes),
+            )

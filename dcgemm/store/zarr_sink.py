@@ -1,0 +1,113 @@
+"""A Zarr array as a sink. It carries the metadata, which need not be stored yet."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dcgemm.errors import StorageError
+from dcgemm.spec.arrays import Array, DType
+from dcgemm.spec.problem import Layout
+from dcgemm.spec.region import Region, index, shape_of, whole
+from dcgemm.store.codec import BYTE, ChunkFormat, checksum, parse_format
+from dcgemm.store.location import ALL, Location, storage_errors
+from dcgemm.store.marker import RUN_FOLDER, read_marker
+from dcgemm.store.sink import Partial
+from dcgemm.store.source import Porter
+from dcgemm.store.zarr_source import (
+    REMOTE_LATENCY,
+    ZARR_COPIES,
+    chunk_key,
+    metadata_document,
+    read_file,
+    stored_unit,
+)
+
+
+@dataclass(frozen=True)
+class ZarrSink:
+    array: "zarr.Array[Any]"
+    location: Location
+    dtype: DType  # of the arithmetic
+    run: str
+
+    @functools.cached_property
+    def plain(self) -> ChunkFormat | None:
+        """The format of the chunks, if a buffer of results can be stored as it is."""
+        known = parse_format(metadata_document(self.array), stored_unit("out", self.array), self.array.dtype)
+        return (
+            known.chunk
+            if known and not known.index and known.chunk.plain and known.chunk.dtype == self.dtype
+            else None
+        )
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        unit, local = stored_unit("out", self.array), self.location.folder is not None
+        copies = (
+            (2 if local else 4) if self.plain else 2 + ZARR_COPIES
+        )  # with one for a partial sum being folded
+        return Layout(
+            self.array.shape,
+            self.array.dtype.itemsize,
+            unit,
+            byte_seconds=0.8e-9 if self.plain else 3e-9,
+            unit_seconds=2e-4 if self.plain and local else 1e-3,
+            latency=0 if local or self.location.resident else REMOTE_LATENCY,
+            scratch=copies * math.prod(unit) * max(self.dtype.itemsize, self.array.dtype.itemsize),
+            resident=self.location.resident,
+        )
+
+    def check(self) -> None:
+        marker = read_marker(self.location)
+        if marker is None:
+            raise StorageError(f"out: {self.location} is missing")
+        if marker["run"] != self.run:
+            raise StorageError(f"out: another run has taken over {self.location}")
+
+    @contextlib.contextmanager
+    def writing(self, unit: Region, partial: Partial, porter: Porter) -> Iterator[Array]:
+        shape = shape_of(unit)
+        stored = porter.buffer(
+            "unit", self.plain.shape if self.plain and partial is None else shape, self.dtype
+        )
+        if stored.shape != shape:  # Zarr stores a chunk at the edge in full
+            stored[...] = self.array.fill_value or 0
+        yield stored[(*index(whole(shape)), ...)]
+        data = stored.reshape(-1).view(BYTE)
+        with storage_errors(f"out: writing {self.location}"):
+            if partial is not None:
+                self.location.set(self._partial_key(unit, partial), data, checksum(data))
+                return
+            if self.plain:
+                self.location.set(
+                    chunk_key(self.array, unit), data, checksum(data) if self.plain.checksummed else b""
+                )
+            else:
+                self.array[index(unit)] = stored
+        porter.counts["bytes_written"] += math.prod(self.layout.unit) * self.layout.itemsize
+
+    def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array:
+        key, folder = self._partial_key(unit, partial), self.location.folder
+        with storage_errors(f"out: reading {self.location}"):
+            data = read_file(folder / key, ALL, porter) if folder else self.location.get_many([(key, ALL)])[0]
+        try:
+            stored = ChunkFormat(shape_of(unit), self.dtype, tuple(range(len(unit))), checksummed=True)
+            return stored.decode(np.empty(0, BYTE) if data is None else data, porter)
+        except ValueError:
+            raise StorageError(
+                f"out: the partial sum {key} in {self.location} is missing or damaged"
+            ) from None
+
+    def discard(self, units: Iterable[Region], partial: range) -> None:
+        with storage_errors(f"out: tidying {self.location}"):
+            self.location.delete([self._partial_key(unit, partial) for unit in units])
+
+    def _partial_key(self, unit: Region, partial: range) -> str:
+        corner = "_".join(str(span.start) for span in unit)
+        return f"{RUN_FOLDER}/{self.run}/at{corner}_k{partial.start}-{partial.stop}"
