@@ -1,0 +1,29 @@
+"""Products of complex matrices too large for memory: Zarr in, Dask and Numba, Zarr out.
+
+The names below are the whole public interface. The modules behind them may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dcgemm.errors import DcgemmError
+from dcgemm.version import __version__
+
+if TYPE_CHECKING:
+    from dcgemm.ops.gemm import gemm
+    from dcgemm.ops.result import Result
+
+__all__ = ["DcgemmError", "Result", "__version__", "gemm"]
+
+# Imported on first use: Dask, Zarr and Numba take a second, and `dcgemm --help` needs none of them.
+_MODULES = {"gemm": "dcgemm.ops.gemm", "Result": "dcgemm.ops.result"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'dcgemm' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

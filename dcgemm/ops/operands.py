@@ -1,0 +1,132 @@
+"""Turns whatever the caller passed into a source."""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.ops.labels import AxisLabel, Labels, labels_of, view_labels
+from dcgemm.ops.result import Result
+from dcgemm.runtime.staging import Staging
+from dcgemm.spec.arrays import COMPUTE_TYPES, DType
+from dcgemm.spec.options import Options
+from dcgemm.spec.problem import Axes
+from dcgemm.spec.region import Shape
+from dcgemm.store.array_source import ArraySource
+from dcgemm.store.location import Location, local_path
+from dcgemm.store.opening import ZarrArray, ZarrGroup, open_path, open_zarr
+from dcgemm.store.source import AxesView, Source
+from dcgemm.store.zarr_source import ZarrSource
+
+
+@dataclass(frozen=True)
+class Input:
+    """An operand as the caller gave it, and the view of it that the operation needs."""
+
+    name: str
+    stored: Source
+    place: str | None  # where it is stored, if anywhere
+    stored_labels: Labels
+    axes: Axes
+    conjugate: bool = False
+    staging: Staging | None = None  # what must be done before it can be read
+
+    @property
+    def source(self) -> Source:
+        return AxesView(self.stored, self.axes)
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.layout.shape
+
+    @property
+    def labels(self) -> Labels:
+        return view_labels(self.stored_labels, self.axes)
+
+    def describe(self) -> dict[str, Any]:
+        return {"path": self.place, "shape": list(self.shape), "dtype": self.stored.dtype.name}
+
+
+def open_input(name: str, given: Any, options: Options, scratch: Location | None = None) -> Input:
+    if isinstance(given, Result):
+        given = given.array
+    if _is_instance(given, "xarray", "DataArray"):
+        # Touching the data of one that is still on disk would load all of it.
+        data = given.data if given.chunks or given.variable._in_memory else given.chunk("auto").data
+        return replace(open_input(name, data, options, scratch), stored_labels=labels_of(given))
+    if _is_instance(given, "dask.array", "Array"):
+        staging = Staging.plan(name, given, scratch, options.memory)
+        return Input(
+            name, staging.source, None, (AxisLabel(),) * given.ndim, tuple(range(given.ndim)), staging=staging
+        )
+    source, place = _open(name, given, options)
+    if source.dtype.kind not in "biufc":
+        raise InputTypeError(f"{name} holds {source.dtype}, not numbers")
+    ndim = len(source.layout.shape)
+    names = source.dimension_names if isinstance(source, ZarrSource) else [None] * ndim
+    return Input(name, source, place, tuple(map(AxisLabel, names)), tuple(range(ndim)))
+
+
+def _open(name: str, given: Any, options: Options) -> tuple[Source, str | None]:
+    if isinstance(given, str | os.PathLike):
+        return open_path(name, os.fspath(given), options.missing, options.storage_options)
+    if isinstance(given, ZarrArray):
+        source = open_zarr(name, given, options.missing)
+        return source, str(source.location)
+    if isinstance(given, np.ma.MaskedArray):
+        raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass {name}.filled(0)")
+    if isinstance(given, np.ndarray | np.generic | list | tuple | int | float | complex):
+        try:
+            values = given if isinstance(given, np.memmap) else np.asarray(given)
+        except ValueError as error:
+            raise InputValueError(f"{name} is not a rectangular array: {error}") from None
+        file = getattr(given, "filename", None)
+        return ArraySource(values), file and local_path(os.fspath(file))
+    hint = (
+        "Name one of its arrays"
+        if isinstance(given, ZarrGroup)
+        else "Pass a path, or a Zarr, NumPy, Dask or xarray array"
+    )
+    raise InputTypeError(f"{name} is a {type(given).__module__}.{type(given).__name__}. {hint}")
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: if the caller has not, this is not one of its objects."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def scalar(name: str, value: Any) -> complex:
+    try:
+        if isinstance(value, str | bytes) or np.ndim(value):
+            raise TypeError
+        return complex(value)
+    except (TypeError, ValueError, OverflowError):
+        raise InputTypeError(f"{name} must be a number, not {value!r:.60}") from None
+
+
+def result_dtype(read: list[Input], scalars: list[complex], wanted: Any) -> DType:
+    """The type of the arithmetic and of the result."""
+    dtype = np.result_type(np.float32, *(operand.stored.dtype for operand in read))
+    if any(value.imag for value in scalars):
+        dtype = np.result_type(dtype, np.complex64)
+    supported = ", ".join(known.name for known in COMPUTE_TYPES)
+    if wanted is None:
+        if dtype not in COMPUTE_TYPES:
+            raise InputTypeError(
+                f"the operands need {dtype} arithmetic. Pass dtype= to round them to one of {supported}"
+            )
+        return dtype
+    try:
+        chosen: DType = np.dtype(wanted).newbyteorder("=")
+    except (TypeError, ValueError):
+        raise InputTypeError(f"dtype={wanted!r} is not a type; use one of {supported}") from None
+    if chosen not in COMPUTE_TYPES:
+        raise InputTypeError(f"dtype={chosen.name!r} is not supported; use one of {supported}")
+    if dtype.kind == "c" and chosen.kind != "c":
+        raise InputTypeError(
+            f"dtype={chosen.name!r} would drop the imaginary part; use complex64 or complex128"
+        )
+    return chosen

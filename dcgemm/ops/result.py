@@ -1,0 +1,50 @@
+"""What an operation returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dcgemm.errors import InputValueError
+from dcgemm.plan.planner import Plan
+from dcgemm.runtime.report import Report
+from dcgemm.spec.arrays import Array
+from dcgemm.store.coordinates import Coordinates
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """`array` is a `zarr.Array`, or a NumPy array if no `out` was given. After a dry run there is only `plan`."""
+
+    array: Any
+    report: Report | None
+    plan: Plan
+    _dims: tuple[str, ...] = field(repr=False)
+    _coordinates: Coordinates = field(repr=False)
+
+    def __repr__(self) -> str:
+        if self.report is None:
+            return repr(self.plan)
+        return f"<dcgemm.Result {self.array.shape} {self.array.dtype}: {self.report}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self._computed()[...], dtype=dtype, copy=copy)
+
+    def to_dask(self) -> Any:
+        """The result as a lazy Dask array."""
+        import dask.array  # slow to import, and most calls never need it
+
+        array = self._computed()
+        return dask.array.from_array(array) if isinstance(array, np.ndarray) else dask.array.from_zarr(array)
+
+    def to_xarray(self) -> Any:
+        """The result as an `xarray.DataArray`, with the operands' names and coordinates. Lazy if it is stored."""
+        import xarray
+
+        data = self.array if isinstance(self.array, np.ndarray) else self.to_dask()
+        return xarray.DataArray(data, dims=self._dims, coords=self._coordinates)
+
+    def _computed(self) -> Any:
+        if self.array is None:
+            raise InputValueError("a dry run has a plan, but no array")
+        return self.array

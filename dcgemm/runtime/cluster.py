@@ -1,0 +1,110 @@
+"""Finds the cluster to run on, or starts the embedded one."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+from distributed.comm import inproc
+from distributed.deploy import Cluster
+
+from dcgemm.errors import ClusterError, InputTypeError, InputValueError
+from dcgemm.spec.options import Options
+
+_CONNECT_SECONDS = 10.0
+_OUR_KEY = re.compile(r"(workspace|pad|product|combine)-\d")
+_starting = threading.Lock()
+
+
+@contextlib.contextmanager
+def connect(options: Options) -> Iterator[Client]:
+    given = options.client
+    if given is None:
+        yield (None if options.threads else _current_client()) or embedded_client(
+            options.threads or CPU_COUNT
+        )
+        return
+    if options.threads:
+        raise InputValueError(
+            "threads sizes the embedded cluster, so it cannot be given with a client or scheduler"
+        )
+    if isinstance(given, Client):
+        if given.asynchronous or given.status != "running":
+            raise InputValueError("client is closed or asynchronous; pass a running, synchronous Client")
+        yield given
+        return
+    if not isinstance(given, str | Cluster):
+        raise InputTypeError(
+            f"client must be a distributed.Client or a scheduler's address, not {type(given).__name__}"
+        )
+    try:
+        client = Client(given, timeout=max(1, min(options.timeout, _CONNECT_SECONDS)), set_as_default=False)
+    except ValueError as error:
+        raise InputValueError(f"client={given!r} is not a scheduler's address: {error}") from None
+    except (OSError, RuntimeError) as error:
+        raise ClusterError(f"cannot reach the scheduler at {given}: {error}") from error
+    with client:
+        yield client
+
+
+def _current_client() -> Client | None:
+    try:
+        client: Client = Client.current()
+    except ValueError:
+        return None
+    return client if client.status == "running" and not client.asynchronous else None
+
+
+def embedded_client(threads: int) -> Client:
+    with _starting:
+        return _embedded_client(threads, os.getpid())
+
+
+@functools.cache
+def _embedded_client(threads: int, process: int) -> Client:
+    """A scheduler and one worker in this process, so that scripts need no main guard.
+
+    They talk through queues. A TCP port, even on loopback, would let any user of the machine run code as us.
+    """
+    # Dask labels in-process addresses with this host's public one, and warns if it has none.
+    inproc.global_manager._ip = inproc.global_manager._ip or "127.0.0.1"
+    logging.getLogger("distributed.worker").addFilter(_is_not_our_failure)
+    quiet = {"distributed.worker.profile.enabled": False, "distributed.scheduler.work-stealing": False}
+    with dask.config.set(quiet):
+        cluster = LocalCluster(
+            n_workers=1,
+            threads_per_worker=threads,
+            processes=False,
+            protocol="inproc://",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            memory_limit=0,  # it would count the caller's own arrays; the plan keeps the budget
+            silence_logs=logging.ERROR,
+        )
+        client = Client(cluster, set_as_default=False)
+    atexit.register(_close, client, cluster, process)
+    return client
+
+
+def _close(client: Client, cluster: LocalCluster, process: int) -> None:
+    if process == os.getpid():
+        client.close()
+        cluster.close()
+
+
+def _is_not_our_failure(record: logging.LogRecord) -> bool:
+    """The caller gets our tasks' errors as exceptions, and needs no second copy with a traceback."""
+    key = record.args[0] if isinstance(record.args, tuple) and record.args else None
+    return not (
+        str(record.msg).startswith("Compute Failed")
+        and isinstance(key, tuple)
+        and _OUR_KEY.match(str(key[0]))
+    )

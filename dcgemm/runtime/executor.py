@@ -1,0 +1,232 @@
+"""Runs a planned job: keeps every worker's window full, and follows workers as they come and go."""
+
+import contextlib
+import pickle
+import queue
+import secrets
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+
+from dask.task_spec import Task
+from distributed import Client, Future, KilledWorker
+
+from dcgemm.errors import ClusterError, DcgemmError, RunError
+from dcgemm.plan.planner import Plan
+from dcgemm.runtime.backlog import Backlog, Fold, Work
+from dcgemm.runtime.demand import Demand
+from dcgemm.runtime.events import Counted, Event, Listener, TaskEnded, WorkerJoined, WorkerLeft
+from dcgemm.runtime.graph import GraphBuilder
+from dcgemm.runtime.job import Job
+from dcgemm.runtime.survey import Offer, no_worker, survey
+from dcgemm.runtime.tasks import Receipt, fold_partials, write_units
+from dcgemm.runtime.window import Window
+from dcgemm.runtime.workspace import (
+    LOCAL_JOBS,
+    Terms,
+    WorkerUnavailableError,
+    close_workspace,
+    has_room,
+    open_workspace,
+)
+from dcgemm.store.source import Porter
+
+_SURVEY_SECONDS = 0.5
+_MOST_ATTEMPTS = 8  # at one share, which may itself be what kills its workers
+
+
+class Executor:
+    def __init__(
+        self, client: Client, plan: Plan, job: Job, listeners: Sequence[Listener], timeout: float
+    ) -> None:
+        self.client, self.plan, self.job, self.listeners, self.timeout = client, plan, job, listeners, timeout
+        self._backlog = Backlog((turn.share for turn in plan.turns()), plan.problem.depth)
+        self._windows: dict[str, Window] = {}
+        self._ended: queue.SimpleQueue[tuple[Window, Future]] = queue.SimpleQueue()
+        self._changed: set[Window] = set()
+        self._attempts: dict[Work, int] = {}
+        self._demand = Demand(client, plan)
+        self._last_usable = time.monotonic()
+
+    def run(self, offers: Sequence[Offer]) -> None:
+        try:
+            self._recruit(offers)
+            next_survey = time.monotonic() + _SURVEY_SECONDS
+            while not self._backlog.finished:
+                self._feed()
+                self._collect(until=next_survey)
+                if time.monotonic() >= next_survey:
+                    self._survey()
+                    next_survey = time.monotonic() + _SURVEY_SECONDS
+        finally:
+            self._demand.withdraw()
+            self._dismiss(list(self._windows.values()))
+
+    def _feed(self) -> None:
+        for window in self._changed:
+            window.advance()
+            self._retire_work(window)
+        # One piece of work each in turn, so that the first worker does not take it all.
+        while self._backlog.has_work and (hungry := [w for w in self._windows.values() if w.wants_work]):
+            for window in sorted(hungry, key=lambda w: len(w.in_hand)):
+                if not self._backlog.has_work:
+                    break
+                work = self._backlog.take()
+                if isinstance(work, Fold) and self.plan.out.resident:
+                    self._fold_here(work)
+                else:
+                    window.take(work)
+                    self._changed.add(window)
+        for window in self._changed:
+            window.flush()
+        self._changed = set()
+
+    def _collect(self, until: float) -> None:
+        """Wait for a task to end, and deal with all that have."""
+        ended = []
+        with contextlib.suppress(queue.Empty):
+            ended.append(
+                self._ended.get(timeout=0 if self._backlog.finished else max(until - time.monotonic(), 0))
+            )
+            while True:
+                ended.append(self._ended.get_nowait())
+        for window, future in ended:
+            if self._windows.get(window.address) is not window:
+                continue
+            try:
+                self._account(window, future)
+            except (WorkerUnavailableError, KilledWorker, CancelledError):
+                self._abandon(window)
+            except DcgemmError:
+                raise
+            except Exception as error:
+                raise RunError(f"a task failed on worker {window.address}: {error!r}") from error
+
+    def _account(self, window: Window, future: Future) -> None:
+        if future.status in ("error", "cancelled"):
+            future.result()
+        submit = window.finish(future.key)
+        self._changed.add(window)
+        self._emit(TaskEnded(window.address, submit.stream, submit.flops))
+        if submit.stream == "combine":
+            self._receive(self._fetch(window, future))
+        self._retire_work(window)
+
+    def _fetch(self, window: Window, future: Future) -> Receipt:
+        """If the worker dies just now, Dask waits for ever to compute the receipt again there."""
+        while True:
+            try:
+                receipt: Receipt = future.result(timeout=30 if future.done() else _SURVEY_SECONDS)
+            except TimeoutError:
+                if window.address not in self.client.nthreads():
+                    raise WorkerUnavailableError from None
+            else:
+                return receipt
+
+    def _receive(self, receipt: Receipt) -> None:
+        porter = Porter(counts=receipt.counts)
+        for unit, partial, values in receipt.parcels:
+            with self.job.sink.writing(unit, partial, porter) as target:
+                target[...] = values
+        self._emit(Counted(porter.counts))
+
+    def _fold_here(self, fold: Fold) -> None:
+        """Partial sums in the caller's memory are not sent out again."""
+        porter = Porter()
+        for region in self.plan.combine_regions(fold.patch):
+            fold_partials(self.job.sink, region, fold.partials, fold.into, porter)
+        self._emit(Counted(porter.counts))
+        self._finish(fold)
+
+    def _retire_work(self, window: Window) -> None:
+        for work in window.completed():
+            self._finish(work)
+
+    def _finish(self, work: Work) -> None:
+        if isinstance(work, Fold):
+            units = [
+                u
+                for region in self.plan.combine_regions(work.patch)
+                for u in write_units(self.plan.out, region)
+            ]
+            for partial in work.partials:
+                self.job.sink.discard(units, partial)
+        self._backlog.finish(work)
+
+    def _survey(self) -> None:
+        try:
+            if self.client.status != "running":
+                raise OSError("the connection is closed")
+            present = self.client.nthreads()
+        except OSError as error:
+            raise ClusterError(f"lost the scheduler: {error}") from error
+        for address in self._windows.keys() - present:
+            self._abandon(self._windows[address])
+        if self._backlog.has_work and (others := list(present.keys() - self._windows.keys())):
+            self._recruit(survey(self.client, others))
+        self._demand.adjust(self._backlog.has_work)
+        if self._windows:
+            self._last_usable = time.monotonic()
+        elif time.monotonic() - self._last_usable > max(self.timeout, 2 * _SURVEY_SECONDS):
+            raise no_worker(self.client, self.timeout)
+
+    def _recruit(self, offers: Sequence[Offer]) -> None:
+        plan = self.plan
+        for offer in offers:
+            needed = plan.memory.total
+            if offer.memory_limit and needed > offer.capacity:
+                continue
+            self._last_usable = time.monotonic()  # a worker that another job holds is worth waiting for
+            if not offer.running or not has_room(offer.reserved, needed, offer.capacity):
+                continue
+            # Fresh for each window, since Dask returns the old result for a key that it knows.
+            # The leading digit keeps the token out of the stream's name.
+            token = f"0{secrets.token_hex(8)}"
+            terms = Terms(
+                token,
+                offer.worker_id,
+                offer.capacity,
+                needed,
+                plan.memory.buffers,
+                plan.tiling.readers,
+                plan.tiling.writers,
+            )
+            if offer.local:
+                LOCAL_JOBS[token] = self.job
+            builder = GraphBuilder(plan, self.job, token, offer.local)
+            pickled = None if offer.local else pickle.dumps(self.job.portable())
+            opening = Task(builder.workspace, open_workspace, terms, pickled)
+            self._windows[offer.address] = Window(
+                self.client, offer.address, builder, opening, self._ended.put
+            )
+            self._emit(WorkerJoined(offer.address, offer.slots))
+
+    def _abandon(self, window: Window) -> None:
+        self._dismiss([window])
+        self._emit(WorkerLeft(window.address, sum(progress.flops for progress in window.in_hand)))
+        for progress in window.in_hand:
+            self._backlog.give_back(progress.work)
+            self._attempts[progress.work] = attempts = self._attempts.get(progress.work, 0) + 1
+            if attempts == _MOST_ATTEMPTS:
+                raise ClusterError(
+                    f"{attempts} workers were lost on the same part of the product, the last {window.address}. "
+                    "See their logs; if they ran out of memory, lower `memory`"
+                )
+
+    def _dismiss(self, windows: Sequence[Window]) -> None:
+        tokens = {window.builder.token for window in windows}
+        for window in windows:
+            del self._windows[window.address]
+            self._changed.discard(window)
+            window.close()
+        if windows and self.client.status == "running":
+            with contextlib.suppress(OSError):
+                self.client.run(
+                    close_workspace, tokens, workers=[w.address for w in windows], on_error="ignore"
+                )
+        for token in tokens:
+            LOCAL_JOBS.pop(token, None)
+
+    def _emit(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener(event)

@@ -1,0 +1,155 @@
+"""The one graph builder. It turns shares into tasks, lazily, in the order in which they should run."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask.task_spec import List, Task, TaskRef
+from dask.typing import Key
+
+from dcgemm.plan.assignment import Share
+from dcgemm.plan.planner import Plan
+from dcgemm.plan.tiling import divide
+from dcgemm.runtime import tasks
+from dcgemm.runtime.backlog import Fold
+from dcgemm.runtime.job import Job, Operand
+from dcgemm.spec.arrays import flops_per_term
+from dcgemm.spec.region import Region, intersect, shape_of, size_of, within
+from dcgemm.spec.resources import Side
+from dcgemm.store.sink import Partial
+from dcgemm.store.source import Source
+
+
+@dataclass(frozen=True)
+class Submit:
+    task: Task
+    stream: str
+    nbytes: int = 0  # of its result
+    flops: int = 0
+    succeeds: Key | None = None  # a partial sum that it carries on, and whose bytes it takes over
+
+
+@dataclass(frozen=True)
+class Send:
+    """Copy a block from the caller's memory to the worker."""
+
+    key: Key
+    source: Source
+    region: Region
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Release:
+    """No later task uses this value."""
+
+    key: Key
+
+
+Instruction = Submit | Send | Release
+
+
+class GraphBuilder:
+    """For one worker. Consecutive shares use the same pads where they can."""
+
+    def __init__(self, plan: Plan, job: Job, token: str, local: bool) -> None:
+        self.plan, self.job, self.local = plan, job, local
+        self.token, self._serial = token, itertools.count()
+        self.workspace: Key = (f"workspace-{token}", 0)
+        self._pads: dict[tuple[Side, Region], Key] = {}
+
+    def instructions(self, work: Share | Fold) -> Iterator[Instruction]:
+        return self._share(work) if isinstance(work, Share) else self._fold(work)
+
+    def _share(self, share: Share) -> Iterator[Instruction]:
+        problem, tiling = self.plan.problem, self.plan.tiling
+        along = [tiling.blocks_along(axis, span) for axis, span in enumerate(share.patch)]
+        cells = [tuple(zip(*cell, strict=True)) for cell in itertools.product(*along)]  # (pad, block)
+        partial = None if len(share.depth) == problem.depth else share.depth
+        if not share.depth:
+            for region in self.plan.combine_regions(share.patch):
+                yield from self._combine(region, {}, partial)
+            return
+
+        # A combine follows the last block that it needs, and a block goes with the last combine that needs it.
+        combines: dict[Region, list[tuple[Region, list[Region]]]] = defaultdict(list)
+        users: Counter[Region] = Counter()
+        for region in self.plan.combine_regions(share.patch):
+            touched = (
+                [block for _, block in axis if size_of(intersect((block,), (span,)))]
+                for axis, span in zip(along, region, strict=True)
+            )
+            blocks = list(itertools.product(*touched))
+            combines[blocks[-1]].append((region, blocks))
+            users.update(blocks)
+
+        sums: dict[Region, dict[int, Key]] = defaultdict(dict)
+        for step in divide(share.depth, tiling.step_depth):
+            splits = divide(step, tiling.depth)
+            needed = {
+                (side, (*problem.feeding(side, pad), k)) for pad, _ in cells for side in Side for k in splits
+            }
+            yield from (Release(self._pads.pop(pad)) for pad in self._pads.keys() - needed)
+            for pad, block in cells:
+                for split, k in enumerate(splits):
+                    sums[block][split] = yield from self._product(pad, block, k, sums[block].get(split))
+                for region, blocks in combines[block] if step.stop == share.depth.stop else ():
+                    yield from self._combine(region, {b: list(sums[b].values()) for b in blocks}, partial)
+                    users.subtract(blocks)
+                    yield from (Release(key) for b in blocks if not users[b] for key in sums[b].values())
+
+    def _product(
+        self, pad: Region, block: Region, k: range, total: Key | None
+    ) -> Generator[Instruction, None, Key]:
+        problem = self.plan.problem
+        operands: list[Any] = []
+        for side in Side:
+            padded = problem.feeding(side, pad)
+            key = yield from self._pad(side, (*padded, k))
+            operands += [TaskRef(key), within(problem.feeding(side, block), padded)]
+        task = self._task("product", tasks.product, *operands, total and TaskRef(total))
+        nbytes = 0 if total else self.plan.kernel.sum_bytes(shape_of(block))
+        yield Submit(task, "product", nbytes, flops_per_term(problem.dtype) * size_of(block) * len(k), total)
+        if total:
+            yield Release(total)
+        return task.key
+
+    def _pad(self, side: Side, region: Region) -> Generator[Instruction, None, Key]:
+        if (side, region) not in self._pads:
+            sent = yield from self._send(self.job.factors[side], region)
+            task = self._task("pad", tasks.pad, side, region, *map(TaskRef, sent))
+            yield Submit(task, "pad", self.plan.kernel.packed_bytes(side, shape_of(region)))
+            yield from map(Release, sent)
+            self._pads[side, region] = task.key
+        return self._pads[side, region]
+
+    def _combine(
+        self, region: Region, sums: dict[Region, Sequence[Key]], partial: Partial
+    ) -> Iterator[Instruction]:
+        sent = [] if partial and partial.start else (yield from self._send(self.job.addend, region))
+        refs = List(*(List(*map(TaskRef, keys)) for keys in sums.values()))
+        task = self._task("combine", tasks.combine, region, list(sums), refs, partial, *map(TaskRef, sent))
+        returned = self.plan.out.resident and not self.local
+        yield Submit(task, "combine", 2 * size_of(region) * self.job.dtype.itemsize * returned)
+        yield from map(Release, [*sent, task.key])
+
+    def _fold(self, fold: Fold) -> Iterator[Instruction]:
+        for region in self.plan.combine_regions(fold.patch):
+            task = self._task("combine", tasks.fold, region, fold.partials, fold.into)
+            yield Submit(task, "combine")
+            yield Release(task.key)
+
+    def _send(self, operand: Operand | None, region: Region) -> Generator[Instruction, None, list[Key]]:
+        """The key of the block, if the worker cannot read it for itself."""
+        if self.local or not (operand and operand.source and operand.source.layout.resident):
+            return []
+        key = f"sent-{self.token}-{next(self._serial)}"
+        yield Send(key, operand.source, region, 2 * size_of(region) * operand.source.dtype.itemsize)
+        return [key]
+
+    def _task(self, stream: str, function: Callable[..., Any], *arguments: Any) -> Task:
+        return Task(
+            (f"{stream}-{self.token}", next(self._serial)), function, TaskRef(self.workspace), *arguments
+        )

@@ -1,0 +1,75 @@
+"""All that a worker needs to know about a job. It is sent to each worker once."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dcgemm.kernels.protocol import Backend
+from dcgemm.spec.arrays import Array, DType
+from dcgemm.spec.problem import Layout
+from dcgemm.spec.region import Region, shape_of
+from dcgemm.store.sink import Partial, Sink
+from dcgemm.store.source import Porter, Source
+
+
+@dataclass(frozen=True)
+class Operand:
+    source: Source | None  # None if it stays with the caller, who then sends each block that a task needs
+    conjugate: bool = False
+
+    def portable(self) -> "Operand":
+        return replace(self, source=None) if self.source and self.source.layout.resident else self
+
+
+@dataclass(frozen=True)
+class Outbox:
+    """Stands in on a distant worker for a sink that stays with the caller. What is written travels back."""
+
+    layout: Layout
+    dtype: DType
+    parcels: list[tuple[Region, Partial, Array]] = field(default_factory=list)
+
+    def check(self) -> None:
+        """There is nothing to see from here."""
+
+    @contextlib.contextmanager
+    def writing(self, unit: Region, partial: Partial, porter: Porter) -> Iterator[Array]:
+        yield (values := np.empty(shape_of(unit), self.dtype))
+        self.parcels.append((unit, partial, values))
+
+    def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array:
+        raise AssertionError("the caller folds the partial sums that it holds")
+
+    def discard(self, units: Iterable[Region], partial: range) -> None:
+        raise AssertionError("the caller discards the partial sums that it holds")
+
+
+@dataclass(frozen=True)
+class Job:
+    """sink = alpha·A·B + beta·C."""
+
+    dtype: DType
+    backend: Backend[Any, Any]
+    factors: tuple[Operand, ...]  # A and B as (*batch, M or N, K); none if they are not read
+    addend: Operand | None
+    sink: Sink
+    alpha: complex = 1
+    beta: complex = 0
+
+    def portable(self) -> "Job":
+        """The job for a worker in another process."""
+        return replace(
+            self,
+            factors=tuple(factor.portable() for factor in self.factors),
+            addend=self.addend and self.addend.portable(),
+            sink=Outbox(self.sink.layout, self.dtype) if self.sink.layout.resident else self.sink,
+        )
+
+    def check(self) -> None:
+        for operand in (*self.factors, self.addend):
+            if operand and operand.source:
+                operand.source.check()
+        self.sink.check()

@@ -1,0 +1,95 @@
+"""What happened in a run."""
+
+import dataclasses
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from dask.utils import format_bytes, format_time
+
+from dcgemm.plan.planner import Plan
+from dcgemm.runtime.events import Counted, Event, TaskEnded, WorkerJoined, WorkerLeft
+
+
+@dataclass(frozen=True)
+class Report:
+    """See docs/reference.md for each field."""
+
+    seconds: float
+    flops: int
+    bytes_read: int
+    bytes_written: int
+    blocks: int
+    blocks_resumed: int
+    tasks: int
+    absent_chunks: int
+    workers: int
+    occupancy: float
+    pad_seconds: float
+    product_seconds: float
+    combine_seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        summary = (
+            f"{format_time(self.seconds)}, {self.flops / self.seconds / 1e9:,.1f} GFLOP/s, "
+            f"occupancy {self.occupancy:.0%}; read {format_bytes(self.bytes_read)}, "
+            f"wrote {format_bytes(self.bytes_written)}"
+        )
+        return summary + (
+            f"; {self.absent_chunks:,} absent chunks read as fill values" if self.absent_chunks else ""
+        )
+
+
+class Tally:
+    """Listens to a run, and sums it up."""
+
+    def __init__(self, started: float) -> None:
+        self._started = started
+        self._counts: Counter[str] = Counter()
+        self._slots: dict[str, int] = {}
+        self._present: set[str] = set()
+        self._slot_seconds, self._counted_until = 0.0, started
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case TaskEnded():
+                self._counts["tasks"] += 1
+            case Counted(counts):
+                self._counts.update(counts)
+            case WorkerJoined(worker, slots):
+                self._count_slots()
+                self._slots[worker] = slots
+                self._present.add(worker)
+            case WorkerLeft(worker):
+                self._count_slots()
+                self._present.discard(worker)
+
+    def report(self, plan: Plan) -> Report:
+        self._count_slots()
+        counts = self._counts
+        streams = [counts[stream] / 1e9 for stream in ("pad", "product", "combine")]
+        return Report(
+            time.perf_counter() - self._started,
+            plan.problem.flops,
+            counts["bytes_read"],
+            counts["bytes_written"],
+            plan.cost.blocks,
+            0,
+            counts["tasks"],
+            counts["absent_chunks"],
+            len(self._slots),
+            # Pads and combines may find cores beside the slots.
+            min(1.0, sum(streams) / self._slot_seconds) if self._slot_seconds else 0.0,
+            *streams,
+        )
+
+    def _count_slots(self) -> None:
+        now = time.perf_counter()
+        self._slot_seconds += (now - self._counted_until) * sum(
+            self._slots[worker] for worker in self._present
+        )
+        self._counted_until = now

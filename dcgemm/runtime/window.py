@@ -1,0 +1,179 @@
+"""The tasks that are submitted to one worker, and the account of their memory that limits them.
+
+Dask runs whatever it is given, and would read all of A before the first product ended. So tasks are given
+to it in order, each only when its result fits in the plan's window beside the values that are still needed.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task
+from dask.typing import Key
+from distributed import Client, Future
+
+from dcgemm.plan.memory import STEPS_IN_FLIGHT, chains
+from dcgemm.runtime.backlog import Work
+from dcgemm.runtime.graph import GraphBuilder, Instruction, Release, Send, Submit
+from dcgemm.store.source import Porter, read_whole
+
+_AHEAD_OF_PRODUCTS = 1 << 40
+
+
+@dataclass
+class _Value:
+    nbytes: int
+    pins: int = 1  # one for the builder, and one for each unfinished task that makes or uses it
+    future: Future | None = None
+    released: bool = False
+
+
+@dataclass
+class Progress:
+    work: Work
+    unfinished: int = 1  # tasks, and one until all have been submitted
+    flops: int = 0  # done so far
+
+
+class Window:
+    def __init__(
+        self,
+        client: Client,
+        address: str,
+        builder: GraphBuilder,
+        opening: Task,
+        notify: Callable[[tuple["Window", Future]], None],
+    ) -> None:
+        self.client, self.address, self.builder = client, address, builder
+        self.in_hand: list[Progress] = []
+        self._notify = notify
+        self._limit = builder.plan.memory.window
+        self._most_products = STEPS_IN_FLIGHT * chains(builder.plan.tiling)
+        self._bytes = self._products = 0
+        self._values: dict[Key, _Value] = {opening.key: _Value(0)}
+        self._watched: dict[Key, tuple[Submit, Progress, list[Key]]] = {}
+        self._pending: Iterator[Instruction] | None = None
+        self._held_back: Instruction | None = None
+        self._unsent: list[tuple[Task, int]] = [(opening, 2 * _AHEAD_OF_PRODUCTS)]
+        self._droppable: list[_Value] = []
+        self._serial = itertools.count()
+
+    @property
+    def wants_work(self) -> bool:
+        return (
+            self._pending is None
+            and self._products < self._most_products
+            and len(self.in_hand) < 2 * STEPS_IN_FLIGHT
+        )
+
+    def take(self, work: Work) -> None:
+        self.in_hand.append(Progress(work))
+        self._pending = self.builder.instructions(work)
+        self.advance()
+
+    def advance(self) -> None:
+        """Follow the builder's instructions for as long as they fit."""
+        if self._pending is None:
+            return
+        progress = self.in_hand[-1]
+        while instruction := self._held_back or next(self._pending, None):
+            self._held_back = None
+            if isinstance(instruction, Release):
+                self._release(instruction.key)
+            elif not self._fits(instruction):
+                self._held_back = instruction
+                return
+            elif isinstance(instruction, Send):
+                self._send(instruction)
+            else:
+                self._submit(instruction, progress)
+        self._pending = None
+        progress.unfinished -= 1
+
+    def flush(self) -> None:
+        """Send the new tasks to the scheduler in one graph."""
+        if self._unsent and self.in_hand:
+            graph = {task.key: task for task, _ in self._unsent}
+            priorities = {task.key: priority for task, priority in self._unsent}
+            layer = MaterializedLayer(graph, annotations={"priority": priorities.get})
+            futures = self.client.get(
+                HighLevelGraph({"dcgemm": layer}, {"dcgemm": set()}),
+                list(graph),
+                workers=[self.address],
+                sync=False,
+            )
+            self._unsent = []
+            for future in futures:
+                self._values[future.key].future = future
+                if future.key in self._watched:
+                    future.add_done_callback(lambda done: self._notify((self, done)))
+        # Only now, since the scheduler must hear of a value's users before it is told to let go of it.
+        for value in self._droppable:
+            if value.future:
+                value.future.release()
+        self._droppable = []
+
+    def finish(self, key: Key) -> Submit:
+        """Account for a task that has ended."""
+        submit, progress, pinned = self._watched.pop(key)
+        progress.unfinished -= 1
+        progress.flops += submit.flops
+        self._products -= submit.stream == "product"
+        if self._values[key].released:
+            self._droppable.append(self._values[key])
+        for used in pinned:
+            self._unpin(used)
+        return submit
+
+    def completed(self) -> list[Work]:
+        """Hand over the work whose tasks have all ended."""
+        done = [progress.work for progress in self.in_hand if not progress.unfinished]
+        self.in_hand = [progress for progress in self.in_hand if progress.unfinished]
+        return done
+
+    def close(self) -> None:
+        for value in (*self._values.values(), *self._droppable):
+            if value.future:
+                value.future.release()
+
+    def _fits(self, instruction: Submit | Send) -> bool:
+        if not self._watched:  # nothing would ever make room
+            return True
+        room = not instruction.nbytes or self._bytes + instruction.nbytes <= self._limit
+        return room and self._products < 2 * self._most_products
+
+    def _submit(self, submit: Submit, progress: Progress) -> None:
+        key = submit.task.key
+        self._values[key] = value = _Value(submit.nbytes)
+        self._bytes += submit.nbytes
+        if submit.succeeds:
+            earlier = self._values[submit.succeeds]
+            value.nbytes, earlier.nbytes = earlier.nbytes, 0
+        is_product = submit.stream == "product"
+        self._products += is_product
+        # Pads and combines leave their slot at once, so they go first. Otherwise the oldest does.
+        self._unsent.append((submit.task, _AHEAD_OF_PRODUCTS * (not is_product) - next(self._serial)))
+        self._watched[key] = submit, progress, [key, *submit.task.dependencies]
+        progress.unfinished += 1
+        for used in self._watched[key][2]:
+            self._values[used].pins += 1
+
+    def _send(self, send: Send) -> None:
+        block = read_whole(send.source, send.region, Porter())
+        futures = self.client.scatter({send.key: block}, workers=[self.address])
+        self._values[send.key] = _Value(send.nbytes, future=futures[send.key])
+        self._bytes += send.nbytes
+
+    def _release(self, key: Key) -> None:
+        value = self._values[key]
+        value.released = True
+        if key not in self._watched:
+            self._droppable.append(value)
+        self._unpin(key)
+
+    def _unpin(self, key: Key) -> None:
+        value = self._values[key]
+        value.pins -= 1
+        if not value.pins:
+            self._bytes -= self._values.pop(key).nbytes

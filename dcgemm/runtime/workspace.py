@@ -1,0 +1,167 @@
+"""What a job holds on one worker: its description, its share of the memory, and its counters.
+
+A workspace is the result of a Dask task, so it goes away with the job's other keys even if the caller dies.
+"""
+
+import asyncio
+import contextlib
+import pickle
+import queue
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Worker, get_worker, secede
+
+from dcgemm.errors import DcgemmError, RunError
+from dcgemm.kernels.protocol import Cancellation
+from dcgemm.runtime.job import Job
+from dcgemm.runtime.pool import Pool, mapped
+from dcgemm.store.source import Porter
+
+LOCAL_JOBS: dict[str, Job] = {}
+"""By token, for workers in the caller's process, which share its arrays instead of copying them."""
+
+_open: "weakref.WeakSet[Workspace]" = weakref.WeakSet()
+_open_lock = threading.Lock()
+
+
+class WorkerUnavailableError(RunError):
+    """This worker cannot take part for now. Its work goes to another, or to it later."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a job asks of a worker."""
+
+    token: str
+    worker_id: str
+    capacity: int  # bytes that all jobs together may take there
+    reserved: int  # bytes of that for this one
+    buffers: int
+    readers: int
+    writers: int
+
+
+class Workspace:
+    def __init__(self, job: Job, terms: Terms) -> None:
+        self.job, self.terms = job, terms
+        self.pool = Pool(terms.buffers)
+        self.cancellation = Cancellation()
+        self._porters = {"pad": _porters(terms.readers), "combine": _porters(terms.writers)}
+        self._counts: Counter[str] = Counter()
+        self._running = 0
+        self._changed = threading.Condition()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Dask copies a retiring worker's keys to another, and may spill any key.
+        return Workspace, (self.job.portable(), self.terms)
+
+    @contextlib.contextmanager
+    def working(self, stream: str) -> Iterator[None]:
+        """Count the block's time on a core, in nanoseconds, and keep the workspace open until it ends."""
+        with self._changed:
+            self.stop_if_closed()
+            self._running += 1
+        start = time.thread_time_ns()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._counts[stream] += time.thread_time_ns() - start
+                self._running -= 1
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def moving(self, stream: str) -> Iterator[Porter]:
+        """Work on storage, outside the worker's thread pool: a slot never waits for a store."""
+        secede()
+        porter = self._porters[stream].get()
+        try:
+            with self.working(stream):
+                yield porter
+        finally:
+            with self._changed:
+                self._counts.update(porter.counts)
+            porter.counts.clear()
+            self._porters[stream].put(porter)
+
+    def stop_if_closed(self) -> None:
+        if self.cancellation.is_set():
+            raise WorkerUnavailableError("the job has left this worker")
+
+    def take_counts(self) -> Counter[str]:
+        """Since they were last taken."""
+        with self._changed:
+            counts, self._counts = self._counts, Counter()
+        return counts
+
+    def close(self) -> None:
+        """Stop the running tasks, so that none writes after the caller has returned."""
+        self.cancellation.set()
+        self.pool.close()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running, timeout=3)
+
+
+def _porters(count: int) -> "queue.LifoQueue[Porter]":
+    porters: queue.LifoQueue[Porter] = queue.LifoQueue()
+    for _ in range(count):
+        porters.put(Porter(mapped))
+    return porters
+
+
+def reserved_bytes(worker_id: str) -> int:
+    """By the jobs that are running on a worker."""
+    return sum(w.terms.reserved for w in _open_on(worker_id) if not w.cancellation.is_set())
+
+
+def _open_on(worker_id: str) -> list[Workspace]:
+    with _open_lock:
+        return [workspace for workspace in _open if workspace.terms.worker_id == worker_id]
+
+
+_reserving = threading.Lock()
+
+
+def open_workspace(terms: Terms, pickled_job: bytes | None) -> Workspace:
+    """The first task of a job on each worker."""
+    worker = get_worker()
+    if worker.id != terms.worker_id:  # restarted on the same port; Dask would redo all its tasks at once
+        raise WorkerUnavailableError("the worker was replaced")
+    job = LOCAL_JOBS[terms.token] if pickled_job is None else pickle.loads(pickled_job)
+    if pickled_job is not None:
+        with seen_from(worker.address):
+            job.check()
+    with _reserving:
+        if not has_room(reserved_bytes(worker.id), terms.reserved, terms.capacity):
+            raise WorkerUnavailableError("another job has this worker's memory")
+        workspace = Workspace(job, terms)
+        with _open_lock:
+            _open.add(workspace)
+    job.backend.prepare()
+    return workspace
+
+
+def has_room(reserved: int, wanted: int, capacity: int) -> bool:
+    return not reserved or reserved + wanted <= capacity
+
+
+@contextlib.contextmanager
+def seen_from(address: str) -> Iterator[None]:
+    try:
+        yield
+    except DcgemmError as error:
+        raise type(error)(
+            f"{error}, as worker {address} sees it. Use storage that all workers share"
+        ) from None
+
+
+async def close_workspace(tokens: set[str], dask_worker: Worker) -> None:
+    for workspace in _open_on(dask_worker.id):
+        if workspace.terms.token in tokens:
+            await asyncio.to_thread(workspace.close)
