@@ -14,12 +14,12 @@ from dcgemm.store.coordinates import Coordinates
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """`array` is a `zarr.Array`, or a NumPy array if no `out` was given. After a dry run there is only `plan`."""
+    """`array` is a `zarr.Array`, or a NumPy array if no `out` was given. A dry run has only a `plan`."""
 
     array: Any
     report: Report | None
     plan: Plan
-    _dims: tuple[str, ...] = field(repr=False)
+    _dims: tuple[str, ...] | None = field(repr=False)
     _coordinates: Coordinates = field(repr=False)
 
     def __repr__(self) -> str:
@@ -38,7 +38,7 @@ class Result:
         return dask.array.from_array(array) if isinstance(array, np.ndarray) else dask.array.from_zarr(array)
 
     def to_xarray(self) -> Any:
-        """The result as an `xarray.DataArray`, with the operands' names and coordinates. Lazy if it is stored."""
+        """An `xarray.DataArray` with the operands' names and coordinates, lazy if the result is stored."""
         import xarray
 
         data = self.array if isinstance(self.array, np.ndarray) else self.to_dask()

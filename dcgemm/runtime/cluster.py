@@ -13,7 +13,7 @@ import dask
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 from distributed.comm import inproc
-from distributed.deploy import Cluster
+from distributed.deploy.cluster import Cluster
 
 from dcgemm.errors import ClusterError, InputTypeError, InputValueError
 from dcgemm.spec.options import Options

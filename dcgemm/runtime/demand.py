@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from typing import Any
 
 from dask.task_spec import Task
 from distributed import Client, Future
@@ -15,7 +16,7 @@ class Demand:
     """Tells an adaptive cluster that there is more work than the windows show, with tasks that cannot run."""
 
     def __init__(self, client: Client, plan: Plan) -> None:
-        self._client, self._futures = client, list[Future]()
+        self._client, self._futures = client, list[Future[Any]]()
         # Dask expects an unknown task to take half a second.
         self._count = min(math.ceil(2 * plan.cost.work), _MOST_DEMAND) if plan.fleet.remote else 0
 

@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from typing import Any
 
 from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
@@ -42,7 +43,7 @@ class Executor:
         self.client, self.plan, self.job, self.listeners, self.timeout = client, plan, job, listeners, timeout
         self._backlog = Backlog((turn.share for turn in plan.turns()), plan.problem.depth)
         self._windows: dict[str, Window] = {}
-        self._ended: queue.SimpleQueue[tuple[Window, Future]] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[tuple[Window, Future[Any]]] = queue.SimpleQueue()
         self._changed: set[Window] = set()
         self._attempts: dict[Work, int] = {}
         self._demand = Demand(client, plan)
@@ -102,7 +103,7 @@ class Executor:
             except Exception as error:
                 raise RunError(f"a task failed on worker {window.address}: {error!r}") from error
 
-    def _account(self, window: Window, future: Future) -> None:
+    def _account(self, window: Window, future: Future[Any]) -> None:
         if future.status in ("error", "cancelled"):
             future.result()
         submit = window.finish(future.key)
@@ -112,7 +113,7 @@ class Executor:
             self._receive(self._fetch(window, future))
         self._retire_work(window)
 
-    def _fetch(self, window: Window, future: Future) -> Receipt:
+    def _fetch(self, window: Window, future: Future[Any]) -> Receipt:
         """If the worker dies just now, Dask waits for ever to compute the receipt again there."""
         while True:
             try:

@@ -1,5 +1,6 @@
 """Asks workers what they have to offer, and whether they can see the operands."""
 
+import math
 import os
 import pickle
 import time
@@ -21,6 +22,8 @@ from dcgemm.version import __version__
 CALLER_MEMORY = MEMORY_LIMIT
 
 _PROCESS = uuid.uuid4().hex
+# Dask spills once its values reach 60% of a worker's limit, or the whole process 70%.
+_VALUES_SHARE, _PROCESS_SHARE = 0.55, 0.68
 _BASELINE = 200 << 20  # an idle worker with Numba and Zarr loaded
 _GATHERING = 0.5  # seconds: workers that start together arrive one by one
 
@@ -44,17 +47,21 @@ class Offer:
 
     @property
     def capacity(self) -> int:
-        """Bytes for all jobs together. Dask spills its values at 60% of the limit, and the process at 70%."""
+        """Bytes for all jobs together."""
         if not self.memory_limit:
             return self.share // 2
-        return int(
-            max(min(0.55 * self.memory_limit, 0.68 * self.memory_limit - _BASELINE), 0.15 * self.memory_limit)
-        )
+        limit = self.memory_limit
+        return int(max(min(_VALUES_SHARE * limit, _PROCESS_SHARE * limit - _BASELINE), 0.15 * limit))
 
     def budget(self, memory: int | None) -> int:
         if memory is None:
             return self.capacity
         return min(memory, self.capacity) if self.memory_limit else memory
+
+
+def limit_for(budget: int) -> int:
+    """The memory limit of a worker that can give a job this budget."""
+    return math.ceil(max(budget / _VALUES_SHARE, (budget + _BASELINE) / _PROCESS_SHARE)) + 1
 
 
 def _offer(pickled_sources: bytes | None, dask_worker: Worker) -> Offer | DcgemmError:
@@ -82,13 +89,13 @@ def _offer(pickled_sources: bytes | None, dask_worker: Worker) -> Offer | Dcgemm
 def survey(client: Client, addresses: list[str] | None = None, sources: Sequence[Source] = ()) -> list[Offer]:
     """The offers of the workers that answer, in a fixed order."""
     stored = [source for source in sources if not source.layout.resident]
-    distant = stored and not client.scheduler.address.startswith("inproc")
+    distant = stored and not _address(client).startswith("inproc")
     try:
         answers = client.run(
             _offer, pickle.dumps(stored) if distant else None, workers=addresses, on_error="return"
         )
     except OSError as error:
-        raise ClusterError(f"lost the scheduler at {client.scheduler.address}: {error}") from error
+        raise ClusterError(f"lost the scheduler at {_address(client)}: {error}") from error
     offers = []
     for address, answer in answers.items():
         if isinstance(answer, DcgemmError):
@@ -120,9 +127,13 @@ def wait_for_offers(client: Client, sources: Sequence[Source], timeout: float) -
     raise no_worker(client, timeout)
 
 
+def _address(client: Client) -> str:
+    return str(client.scheduler and client.scheduler.address)
+
+
 def no_worker(client: Client, timeout: float) -> ClusterError:
     return ClusterError(
-        f"no usable worker came to the scheduler at {client.scheduler.address} in {timeout:g} s. "
+        f"no usable worker came to the scheduler at {_address(client)} in {timeout:g} s. "
         "Start workers, or raise timeout"
     )
 

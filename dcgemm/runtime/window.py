@@ -7,6 +7,7 @@ to it in order, each only when its result fits in the plan's window beside the v
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
@@ -25,7 +26,7 @@ _AHEAD_OF_PRODUCTS = 1 << 40
 class _Value:
     nbytes: int
     pins: int = 1  # one for the builder, and one for each unfinished task that makes or uses it
-    future: Future | None = None
+    future: Future[Any] | None = None
     released: bool = False
 
 
@@ -43,7 +44,7 @@ class Window:
         address: str,
         builder: GraphBuilder,
         opening: Task,
-        notify: Callable[[tuple["Window", Future]], None],
+        notify: Callable[[tuple["Window", Future[Any]]], None],
     ) -> None:
         self.client, self.address, self.builder = client, address, builder
         self.in_hand: list[Progress] = []

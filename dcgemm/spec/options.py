@@ -41,7 +41,11 @@ def _items(value: Any) -> list[Any]:
     return [value] if isinstance(value, numbers.Integral) else list(value)
 
 
-def extents(value: Any) -> tuple[int, ...]:
+def integers(value: Any) -> tuple[int, ...]:
+    return tuple(map(int, _items(value)))
+
+
+def _extents(value: Any) -> tuple[int, ...]:
     return tuple(map(count, _items(value)))
 
 
@@ -113,24 +117,24 @@ class Options:
     device: str = _option("auto", _one_of("auto", "cpu", later="cuda"), "NAME", "auto or cpu")
     method: str = _option("4m", _one_of("4m", later="3m"), "NAME", "how complex numbers are multiplied: 4m")
     dtype: Any = _option(None, _as_given, "TYPE", "the type of the arithmetic and of the result")
-    chunks: tuple[int, ...] | None = _option(None, extents, "N,N", "chunks of a new output")
-    shards: tuple[int, ...] | None = _option(None, extents, "N,N", "shards of a new output")
+    chunks: tuple[int, ...] | None = _option(None, _extents, "N,N", "chunks of a new output")
+    shards: tuple[int, ...] | None = _option(None, _extents, "N,N", "shards of a new output")
     compressors: Any = _option(None, _as_given, "NAME", "compress a new output: zstd, blosc or gzip")
     dims: tuple[str, ...] | None = _option(None, _names, "NAME,NAME", "names of the output's axes")
-    attrs: dict[str, Any] | None = _option(None, _attributes, "JSON", "attributes of a new output")  # noqa: RUF009
+    attrs: dict[str, Any] | None = _option(None, _attributes, "JSON", "attributes of a new output")
     overwrite: bool = _option(False, _switch, None, "replace a Zarr array or an unfinished output")
     missing: str = _option("fill", _one_of("fill", "error"), "RULE", "an absent chunk is fill or an error")
     verify: bool = _option(False, _unverified, None, "check the result (not available in this version)")
     dry_run: bool = _option(False, _switch, None, "plan only; write nothing")
     progress: bool | None = _option(None, _switch, None, "show a progress bar (default: on a terminal)")
-    storage_options: dict[str, Any] | None = _option(None, _mapping, "JSON", "fsspec's options for URLs")  # noqa: RUF009
+    storage_options: dict[str, Any] | None = _option(None, _mapping, "JSON", "fsspec's options for URLs")
     scratch: str | None = _option(None, os.fspath, "FOLDER", "where Dask operands are staged")
     timeout: float = _option(300.0, _seconds, "SECONDS", "longest wait for a worker")
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], only: tuple[str, ...] | None = None) -> "Options":
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check the caller's keywords. None stands for the default."""
-        checks = {f.name: f.metadata["check"] for f in fields(cls) if only is None or f.name in only}
+        checks = {f.name: f.metadata["check"] for f in fields(cls)}
         for name in given.keys() - checks.keys():
             close = difflib.get_close_matches(name, checks, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(checks)}"

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 Shape = tuple[int, ...]
 Region = tuple[range, ...]
@@ -37,8 +38,9 @@ def within(region: Region, outer: Region) -> Region:
     return tuple(range(r.start - o.start, r.stop - o.start) for r, o in zip(region, outer, strict=True))
 
 
-def index(region: Region) -> tuple[slice, ...]:
-    return tuple(slice(r.start, r.stop) for r in region)
+def index(region: Region) -> Any:
+    """Selects the region as a view, even of an array with no axes."""
+    return tuple(slice(r.start, r.stop) for r in region) or ...
 
 
 def cut(span: range, spacing: int) -> Iterator[range]:
@@ -58,6 +60,17 @@ def cells(region: Region, grid: Sequence[int]) -> Iterator[Region]:
         return
     for span in cut(region[0], grid[0]):
         yield from map((span,).__add__, cells(region[1:], grid[1:]))
+
+
+def cell_index(region: Region, grid: Sequence[int]) -> tuple[int, ...]:
+    """Of the cell of a regular grid in which a region lies."""
+    return tuple(span.start // extent for span, extent in zip(region, grid, strict=True))
+
+
+def in_cell(region: Region, grid: Sequence[int]) -> Region:
+    """The region, counted from the corner of that cell."""
+    starts = (span.start % extent for span, extent in zip(region, grid, strict=True))
+    return tuple(range(start, start + len(span)) for start, span in zip(starts, region, strict=True))
 
 
 def leading(shape: Shape, most: int) -> Shape:

@@ -36,7 +36,7 @@ class ArraySource:
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         mapping = self._mapping()
         for part in cells(region, self._mapped_piece()) if mapping else [region]:
-            values = np.asarray(self.values[(*index(part), ...)])
+            values = np.asarray(self.values[index(part)])
             porter.counts["bytes_read"] += values.nbytes
             yield part, values
             if mapping:

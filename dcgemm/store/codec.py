@@ -105,12 +105,12 @@ def parse_format(metadata: Json, unit: Shape, dtype: DType) -> ArrayFormat | Non
     codecs = metadata["codecs"]
     if [codec["name"] for codec in codecs] != ["sharding_indexed"]:
         plain = _parse_codecs(codecs, unit, dtype)
-        return plain and ArrayFormat(plain)
+        return ArrayFormat(plain) if plain else None
     shard = codecs[0]["configuration"]
     inner = _parse_codecs(shard["codecs"], tuple(shard["chunk_shape"]), dtype)
     grid = (outer // extent for outer, extent in zip(unit, shard["chunk_shape"], strict=True))
     index = _parse_codecs(shard["index_codecs"], (*grid, 2), np.dtype(np.uint64))
-    return inner and index and ArrayFormat(inner, index, shard.get("index_location") == "start")
+    return ArrayFormat(inner, index, shard.get("index_location") == "start") if inner and index else None
 
 
 def _parse_codecs(codecs: list[Json], shape: Shape, dtype: DType) -> ChunkFormat | None:

@@ -141,7 +141,7 @@ class Location:
     def exists(self, key: str) -> bool:
         return sync(self.store.exists(self._full(key)))
 
-    def set(self, key: str, *parts: bytes | Array) -> None:
+    def set(self, key: str, *parts: bytes | memoryview) -> None:
         """Readers see the old value or all of the new one, whenever the writer is killed."""
         if not self.folder:
             sync(

@@ -6,6 +6,7 @@ from typing import Any
 
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
+from zarr.storage import MemoryStore, StorePath
 
 from dcgemm.errors import InputValueError
 from dcgemm.spec.arrays import DType
@@ -65,3 +66,8 @@ def _checksummed(compressors: Any) -> list[Any]:
             )
     codecs = [_COMPRESSORS[codec]() if isinstance(codec, str) else codec for codec in given]
     return codecs if any(isinstance(codec, Crc32cCodec) for codec in codecs) else [*codecs, Crc32cCodec()]
+
+
+def array_from_document(document: dict[str, Any]) -> "zarr.Array[Any]":
+    """An empty array in memory with this metadata."""
+    return zarr.Array.from_dict(StorePath(MemoryStore()), document)

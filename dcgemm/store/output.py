@@ -37,7 +37,7 @@ class Contents:
 
     shape: Shape
     dtype: DType
-    dims: tuple[str, ...]
+    dims: tuple[str, ...] | None
     coordinates: Coordinates
     provenance: Json
 
@@ -129,7 +129,7 @@ class NewArray:
         with storage_errors(f"out: opening {self.location}"):
             check_vacant(self.location, self._options.overwrite)
             for group in self._groups[:1]:
-                sizes = dict(zip(contents.dims, contents.shape, strict=True))
+                sizes = dict(zip(contents.dims or (), contents.shape, strict=False))
                 check_fits_group(group, self.location.name, sizes, contents.coordinates)
 
     def held_bytes(self, contents: Contents) -> int:
@@ -144,7 +144,7 @@ class NewArray:
         document = metadata_document(sink.array)
         attributes = document["attributes"] = document.get("attributes", {})
         attributes[ATTRIBUTE] = {"format": FORMAT, **contents.provenance}
-        if groups and (further := contents.coordinates.keys() - set(contents.dims)):
+        if groups and (further := contents.coordinates.keys() - set(contents.dims or ())):
             attributes["coordinates"] = " ".join(sorted(further))  # the CF convention, which xarray follows
         with storage_errors(f"out: creating {self.location}"):
             occupied = check_vacant(

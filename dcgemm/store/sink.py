@@ -51,7 +51,7 @@ class ArraySink:
     @contextlib.contextmanager
     def writing(self, unit: Region, partial: Partial, porter: Porter) -> Iterator[Array]:
         if partial is None:
-            yield (target := self.values[(*index(unit), ...)])
+            yield (target := self.values[index(unit)])
             porter.counts["bytes_written"] += target.nbytes
         else:
             yield (target := porter.allocate(shape_of(unit), self.values.dtype))

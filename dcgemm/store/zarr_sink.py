@@ -78,15 +78,15 @@ class ZarrSink:
         )
         if stored.shape != shape:  # Zarr stores a chunk at the edge in full
             stored[...] = self.array.fill_value or 0
-        yield stored[(*index(whole(shape)), ...)]
+        yield stored[index(whole(shape))]
         data = stored.reshape(-1).view(BYTE)
         with storage_errors(f"out: writing {self.location}"):
             if partial is not None:
-                self.location.set(self._partial_key(unit, partial), data, checksum(data))
+                self.location.set(self._partial_key(unit, partial), data.data, checksum(data))
                 return
             if self.plain:
                 self.location.set(
-                    chunk_key(self.array, unit), data, checksum(data) if self.plain.checksummed else b""
+                    chunk_key(self.array, unit), data.data, checksum(data) if self.plain.checksummed else b""
                 )
             else:
                 self.array[index(unit)] = stored

@@ -17,7 +17,7 @@ from zarr.core.buffer import default_buffer_prototype
 from dcgemm.errors import DamagedChunkError, InputNotFoundError, InputValueError, MissingChunkError
 from dcgemm.spec.arrays import Array, DType, Piece
 from dcgemm.spec.problem import Layout
-from dcgemm.spec.region import Region, Shape, cells, index, shape_of
+from dcgemm.spec.region import Region, Shape, cell_index, cells, in_cell, index, shape_of
 from dcgemm.store.codec import ABSENT, BYTE, ArrayFormat, Json, parse_format
 from dcgemm.store.location import ALL, Location, Request, storage_errors
 from dcgemm.store.source import Porter
@@ -48,7 +48,8 @@ def stored_unit(name: str, array: "zarr.Array[Any]") -> Shape:
 def relocated(array: "zarr.Array[Any]", location: Location) -> "zarr.Array[Any]":
     """The array that this metadata describes at a location, whether or not the metadata is stored there."""
     # Every chunk is written, so that an absent one always means a fault.
-    return zarr.Array(zarr.AsyncArray(array.metadata, location.store_path, {"write_empty_chunks": True}))
+    metadata: Any = array.metadata
+    return zarr.Array(zarr.AsyncArray(metadata, location.store_path, {"write_empty_chunks": True}))
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,8 @@ class ZarrSource:
             for part, key, span in batch:
                 data = next(fetched) if span else None
                 if data is not None:
-                    corner = (r.start % extent for r, extent in zip(part, known.chunk.shape, strict=True))
-                    inside = (slice(start, start + len(r)) for start, r in zip(corner, part, strict=True))
                     with self._decoding(key):
-                        data = known.chunk.decode(data, porter)[(*inside, ...)]
+                        data = known.chunk.decode(data, porter)[index(in_cell(part, known.chunk.shape))]
                 yield part, key, data
 
     def _locate(
@@ -152,16 +151,14 @@ class ZarrSource:
         if not known.index:
             yield from zip(stored, keys, itertools.repeat(ALL))
             return
+        shard = stored_unit(self.name, self.array)
         indices = self._fetch([(key, known.index_bytes) for key in keys], porter)
         for part, key, data in zip(stored, keys, indices, strict=True):
             with self._decoding(key):
                 table = None if data is None else known.index.decode(data, porter).copy()
             for chunk in cells(part, known.chunk.shape):
-                at = (
-                    r.start // n % count
-                    for r, n, count in zip(chunk, known.chunk.shape, known.index.shape, strict=False)
-                )
-                start, length = (ABSENT, 0) if table is None else map(int, table[tuple(at)])
+                at = cell_index(in_cell(chunk, shard), known.chunk.shape)
+                start, length = (ABSENT, 0) if table is None else map(int, table[at])
                 yield chunk, key, None if start == ABSENT else slice(start, start + length)
 
     def _fetch(self, requests: Sequence[Request], porter: Porter) -> list[Array | None]:
@@ -176,8 +173,8 @@ class ZarrSource:
     def _fill(self, part: Region, key: str, porter: Porter) -> Array:
         if self.missing == "error":
             raise MissingChunkError(
-                f"{self.name}: chunk {key} of {self.location} is absent. Zarr leaves out chunks that equal the "
-                'fill value; if that is why, use missing="fill"'
+                f"{self.name}: chunk {key} of {self.location} is absent. Zarr leaves out chunks that "
+                'equal the fill value; if that is why, use missing="fill"'
             )
         porter.counts["absent_chunks"] += 1
         return np.broadcast_to(np.array(self.array.fill_value or 0, self.dtype), shape_of(part))
@@ -192,14 +189,13 @@ class ZarrSource:
             if isinstance(error, OSError) and error.errno:
                 raise
             raise DamagedChunkError(
-                f"{self.name}: chunk {key} of {self.location} is damaged: {error}. Restore it or write it again"
+                f"{self.name}: chunk {key} of {self.location} is damaged: {error}. Restore it"
             ) from error
 
 
 def chunk_key(array: "zarr.Array[Any]", region: Region) -> str:
     """Of the chunk or shard in which a region begins."""
-    unit = stored_unit("the array", array)
-    key: str = array.metadata.encode_chunk_key(tuple(r.start // n for r, n in zip(region, unit, strict=True)))
+    key: str = array.metadata.encode_chunk_key(cell_index(region, stored_unit("the array", array)))
     return key
 
 

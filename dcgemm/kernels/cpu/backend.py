@@ -35,9 +35,7 @@ class Panels:
     def part(self, region: Region) -> "Panels":
         rows = region[-1]
         panels = slice(rows.start // self.width, ceil_div(rows.stop, self.width))
-        return Panels(
-            self.data[(*index(region[:-1]), slice(None), panels)], self.width, len(rows), self.depth
-        )
+        return Panels(self.data[index(region[:-1])][..., panels, :, :], self.width, len(rows), self.depth)
 
 
 @dataclass(frozen=True)

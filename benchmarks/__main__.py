@@ -1,0 +1,47 @@
+"""python -m benchmarks [SUITE ...]: prints Markdown tables. docs/performance.md gives the method."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+# Some machines set these for old builds of OpenBLAS. They halve its speed, and are read when NumPy loads.
+for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(variable, None)
+
+
+def main() -> None:
+    from benchmarks import clusters, kernels, processes, stores
+    from benchmarks.harness import Bench, describe_machine
+
+    suites = {
+        "kernel": kernels.block,
+        "shapes-kernel": kernels.shapes,
+        "zarr": stores.five_cases,
+        "shapes": stores.shapes,
+        "sweep": stores.sweep,
+        "slow-store": stores.slow_store,
+        "latency": processes.latency,
+        "memory": processes.memory,
+        "planning": processes.planning,
+        "scaling": clusters.scaling,
+    }
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites)} (default: all)")
+    parser.add_argument("--case", action="append", default=[], help="only the cases with this name")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--shrink", type=int, default=1, help="divide every length, to try the suites out")
+    parser.add_argument("--folder", help="for the matrices (default: the temporary folder)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - suites.keys():
+        parser.error(f"no such suite: {', '.join(unknown)}")
+
+    print(describe_machine())
+    for name in arguments.suites or suites:
+        print(f"\n## {name}\n", flush=True)
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            suites[name](Bench(Path(folder), arguments.repeats, arguments.shrink, tuple(arguments.case)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""All of a machine's cores, as one worker and as several processes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+
+from benchmarks import peers
+from benchmarks.cases import cube
+from benchmarks.harness import Bench, heading, row
+from benchmarks.peak import fma_peak
+from benchmarks.stores import Ours
+
+_LOOPBACK = {
+    "host": "127.0.0.1",
+    "dashboard_address": "127.0.0.1:0",
+    "worker_dashboard_address": "127.0.0.1:0",
+}
+
+
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    """Pads and combines would otherwise borrow the idle cores."""
+    cores = os.sched_getaffinity(0)
+
+    def pin(to: set[int]) -> None:
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), to)
+
+    pin({min(cores)})
+    try:
+        yield
+    finally:
+        pin(cores)
+
+
+def scaling(bench: Bench) -> None:
+    heading("slots", "n", "seconds", "simulated", "GFLOP/s", "÷ cores × one core", "occupancy", "simulated")
+    small, large = (
+        replace(cube(n, n, n, chunk=1024), memory="4GiB").shrunk(bench.shrink) for n in (8192, 16384)
+    )
+    operands = bench.stored(small)
+    with _on_one_core():
+        one = small.flops / bench.race({"": Ours(operands, threads=1)}, operands.check)[""]
+    row("1", small.a[0], small.flops / one, "", round(one / 1e9), "", "", "")
+
+    operands, workers = bench.stored(large), min(4, CPU_COUNT)
+    with (
+        LocalCluster(n_workers=workers, threads_per_worker=CPU_COUNT // workers, **_LOOPBACK) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        ours = {
+            f"{CPU_COUNT} in 1 worker": Ours(operands),
+            f"{CPU_COUNT} in {workers} processes": Ours(operands, client=client, memory="2GiB"),
+        }
+        theirs = {
+            "dask.array, threads, 2048² blocks": partial(peers.dask_array, operands, 2048 // bench.shrink)
+        }
+        times = bench.race(ours | theirs, operands.check)
+    for name, seconds in times.items():
+        rate, plan = large.flops / seconds, ours[name].results[0].plan.to_dict() if name in ours else None
+        busy = (f"{ours[name].median('occupancy'):.1%}", f"{plan['occupancy']:.1%}") if plan else ("", "")
+        row(
+            name,
+            large.a[0],
+            seconds,
+            plan["seconds"] if plan else "",
+            round(rate / 1e9),
+            f"{rate / CPU_COUNT / one:.1%}",
+            *busy,
+        )
+    shared = fma_peak(CPU_COUNT) / fma_peak(1) / CPU_COUNT
+    print(f"\nThe FMA peak of all {CPU_COUNT} cores is {shared:.1%} of {CPU_COUNT} × one core's.")

@@ -1,0 +1,117 @@
+"""Makes operands, times contenders in turn, checks their results, and prints tables."""
+
+import gc
+import os
+import platform
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+import zarr
+from dask.system import CPU_COUNT
+
+from benchmarks.cases import Case, Shape
+from dcgemm.kernels.cpu.target import host_target
+from dcgemm.spec.region import cells, index, shape_of, whole
+
+
+@dataclass(frozen=True)
+class Operands:
+    case: Case
+    a: str
+    b: str
+    out: str
+
+    def check(self, result: Any) -> None:
+        """Compare the last rows and columns with a product in double precision. A fast wrong answer is none."""
+        last = (-1,) * (len(self.case.a) - 2)
+        a = zarr.open_array(self.a, mode="r")[(*last, slice(-2, None))].astype(np.complex128)
+        b = zarr.open_array(self.b, mode="r")[(*last, slice(None), slice(-2, None))]
+        expected = a @ b
+        np.testing.assert_allclose(
+            result[(*last, slice(-2, None), slice(-2, None))], expected, atol=1e-4 * abs(expected).max()
+        )
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    repeats: int
+    shrink: int
+    only: tuple[str, ...]
+
+    def cases(self, cases: Iterable[Case]) -> Iterator[Case]:
+        return (case.shrunk(self.shrink) for case in cases if not self.only or case.name in self.only)
+
+    def stored(self, case: Case) -> Operands:
+        for name, shape, chunks in (("a", case.a, case.a_chunks), ("b", case.b, case.b_chunks)):
+            codec = "auto" if case.zstd else None
+            array = zarr.create_array(
+                self.folder / name,
+                shape=shape,
+                chunks=chunks,
+                dtype=case.dtype,
+                compressors=codec,
+                overwrite=True,
+            )
+            for seed, region in enumerate(cells(whole(shape), chunks)):
+                array[index(region)] = noise(shape_of(region), case.dtype, 2 * seed + (name == "b"))
+        os.sync()  # or the operands' write-back would run beside the first contender
+        return Operands(case, *(str(self.folder / name) for name in ("a", "b", "out")))
+
+    def race(
+        self,
+        contenders: Mapping[str, Callable[[], Any]],
+        check: Callable[[Any], None] | None = None,
+        repeats: int | None = None,
+    ) -> dict[str, float]:
+        """The median seconds of each. They take turns, so that a noisy minute falls on all."""
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        for repeat in range(repeats or self.repeats):
+            for name, run in contenders.items():
+                gc.collect()
+                start = time.perf_counter()
+                result = run()
+                times[name].append(time.perf_counter() - start)
+                if check and not repeat:
+                    check(result)
+                del result
+                for leftover in ("out", "work"):
+                    shutil.rmtree(self.folder / leftover, ignore_errors=True)
+        return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def noise(shape: Shape, dtype: str, seed: int = 0) -> Any:
+    parts = np.random.default_rng(seed).standard_normal((*shape, 2), np.finfo(dtype).dtype)
+    return parts.view(dtype)[..., 0]
+
+
+def heading(*columns: str) -> None:
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def row(*cells: object) -> None:
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |",
+        flush=True,
+    )
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    model = next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
+    )
+    blas = next(library for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas")
+    return (
+        f"{model}, {CPU_COUNT} cores, {host_target().name}; NumPy {np.__version__} with {blas['internal_api']} "
+        f"{blas['version']} ({blas.get('architecture')}); Zarr {zarr.__version__}"
+    )

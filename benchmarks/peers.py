@@ -1,0 +1,51 @@
+"""The other ways to do the job, each at its best: one BLAS thread per task, and our output's codec."""
+
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import zarr
+from dask.system import CPU_COUNT
+from threadpoolctl import threadpool_limits
+from zarr.codecs import Crc32cCodec
+
+from benchmarks.harness import Operands
+
+
+def _target(operands: Operands, shape: Any, chunks: Any) -> Any:
+    dtype = operands.case.dtype
+    return zarr.create_array(operands.out, shape=shape, chunks=chunks, dtype=dtype, compressors=Crc32cCodec())
+
+
+def dask_array(operands: Operands, block: int | None = None, scheduler: Any = "threads") -> Any:
+    """With `block`, it reads as many whole chunks at a time as make about block²."""
+
+    def lazy(path: str) -> Any:
+        array = zarr.open_array(path, mode="r")
+        *batch, rows, columns = array.chunks
+        wide = [n * max(1, round(block / n)) for n in (rows, columns)] if block else (rows, columns)
+        return da.from_zarr(array, chunks=(*batch, *wide))
+
+    product = lazy(operands.a) @ lazy(operands.b)
+    target = _target(operands, product.shape, product.chunksize)
+    with threadpool_limits(1):
+        product.rechunk(target.chunks).store(target, lock=False, scheduler=scheduler)
+    return target
+
+
+def cubed_array(operands: Operands) -> Any:
+    import cubed  # only this peer needs it
+
+    work = Path(operands.out).with_name("work")
+    spec = cubed.Spec(
+        str(work),
+        allowed_mem="4GB",
+        executor_name="threads",
+        executor_options={"max_workers": CPU_COUNT},
+        zarr_compressor=None,
+    )
+    product = cubed.from_zarr(operands.a, spec=spec) @ cubed.from_zarr(operands.b, spec=spec)
+    target = _target(operands, product.shape, product.chunksize)
+    with threadpool_limits(1):
+        cubed.store(product, target)
+    return target

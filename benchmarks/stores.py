@@ -1,0 +1,138 @@
+"""Zarr to Zarr on one machine."""
+
+import asyncio
+import math
+import statistics
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zarr
+from dask.system import CPU_COUNT
+from zarr.storage import LocalStore, WrapperStore
+
+import dcgemm
+from benchmarks import peers
+from benchmarks.cases import FIVE, SHAPES, SQUARE, SWEEP
+from benchmarks.harness import Bench, Operands, heading, noise, row
+from benchmarks.kernels import Stages
+from benchmarks.peak import fma_peak
+from dcgemm.kernels.cpu.backend import CpuBackend
+from dcgemm.kernels.cpu.target import host_target
+
+
+class Ours:
+    """dcgemm as a contender. It keeps its results, and has compiled before the clock starts."""
+
+    def __init__(self, operands: Operands, **options: Any) -> None:
+        case = operands.case
+        self.operands, self.results = operands, list[dcgemm.Result]()
+        self.arguments = {
+            "a": operands.a,
+            "b": operands.b,
+            "memory": case.memory,
+            "progress": False,
+        } | options
+        sizes = math.prod(case.a[:-2]), case.a[-2], case.b[-1], case.a[-1]
+        CpuBackend.for_shape(np.dtype(case.dtype), host_target(), *sizes).prepare()
+        dcgemm.gemm(np.ones((1, 1), case.dtype), np.ones((1, 1), case.dtype), client=options.get("client"))
+
+    def __call__(self) -> Any:
+        self.results.append(dcgemm.gemm(out=self.operands.out, **self.arguments))
+        return self.results[-1].array
+
+    def median(self, key: str) -> float:
+        return statistics.median(getattr(result.report, key) for result in self.results)
+
+
+def five_cases(bench: Bench) -> None:
+    heading(
+        "seconds", "in RAM", "dask.array", "rechunked", "Cubed", "dcgemm", "× the better peer", "÷ in RAM"
+    )
+    gains = []
+    for case in bench.cases(FIVE):
+        operands = bench.stored(case)
+        loaded = (zarr.open_array(path, mode="r")[...] for path in (operands.a, operands.b))
+        contenders = {
+            "ram": partial(np.matmul, *loaded),
+            "dask": partial(peers.dask_array, operands),
+            **(
+                {"rechunked": partial(peers.dask_array, operands, 2048 // bench.shrink)}
+                if case.rechunk
+                else {}
+            ),
+            "cubed": partial(peers.cubed_array, operands),
+            "ours": Ours(operands),
+        }
+        t = bench.race(contenders, operands.check)
+        gains.append(min(t["dask"], t["cubed"]) / t["ours"])
+        row(
+            case.name,
+            t["ram"],
+            t["dask"],
+            t.get("rechunked", ""),
+            t["cubed"],
+            t["ours"],
+            gains[-1],
+            t["ours"] / t["ram"],
+        )
+    if gains:
+        print(
+            f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}× the better of dask.array and Cubed."
+        )
+
+
+def shapes(bench: Bench) -> None:
+    heading("seconds", "dask.array", "dcgemm", "ratio")
+    for case in bench.cases(SHAPES):
+        operands = bench.stored(case)
+        contenders = {"dask": partial(peers.dask_array, operands), "ours": Ours(operands)}
+        t = bench.race(contenders, operands.check, repeats=2 * bench.repeats - 1)
+        row(case.name, t["dask"], t["ours"], t["dask"] / t["ours"])
+
+
+def sweep(bench: Bench) -> None:
+    heading(
+        "M × N × K",
+        "seconds",
+        "simulated",
+        "utilisation",
+        "÷ kernel's rate",
+        "occupancy",
+        "simulated",
+        "read ÷ bound",
+        "read ÷ plan",
+    )
+    side = 2048 // bench.shrink
+    stages = Stages(noise((side, side), "complex64"), noise((side, side), "complex64"))
+    utilisations = []
+    for case in bench.cases(SWEEP):
+        operands = bench.stored(case)
+        ours = Ours(operands)
+        seconds = bench.race({"ours": ours}, operands.check)["ours"]
+        kernel_rate = CPU_COUNT * 8 * side**3 / bench.race({"kernel": stages.all})["kernel"]
+        rate, plan, read = case.flops / seconds, ours.results[0].plan.to_dict(), ours.median("bytes_read")
+        utilisations.append(rate / fma_peak(CPU_COUNT))
+        shares = utilisations[-1], rate / kernel_rate, ours.median("occupancy"), plan["occupancy"]
+        reads = read / plan["bytes_read_bound"], read / plan["bytes_read"]
+        row(case.name, seconds, plan["seconds"], *(f"{share:.1%}" for share in shares), *reads)
+    if utilisations:
+        print(f"\nMean utilisation: {statistics.mean(utilisations):.1%}.")
+
+
+class SlowStore(WrapperStore[LocalStore]):
+    async def get(self, *arguments: Any, **keywords: Any) -> Any:
+        await asyncio.sleep(0.05)
+        return await super().get(*arguments, **keywords)
+
+
+def slow_store(bench: Bench) -> None:
+    heading("seconds", "local disk", "50 ms a read", "ratio")
+    for case in bench.cases([SQUARE]):
+        operands = bench.stored(case)
+        a, b = (
+            zarr.open_array(SlowStore(LocalStore(path, read_only=True)), mode="r")
+            for path in (operands.a, operands.b)
+        )
+        t = bench.race({"local": Ours(operands), "slow": Ours(operands, a=a, b=b)}, operands.check)
+        row(case.name, t["local"], t["slow"], t["slow"] / t["local"])

@@ -1,0 +1,5 @@
+import sys
+
+from dcgemm.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,122 @@
+"""Parses the command line. Nothing heavy is imported until a command runs, so that `--help` is quick."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+from dcgemm.errors import DcgemmError, InputError
+from dcgemm.spec.options import Options, count, integers, size_in_bytes
+from dcgemm.version import __version__
+
+_CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"
+_SIGNED = ("--alpha", "--beta", "--shape")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 the run or its check failed, 2 bad input."""
+    arguments = vars(build_parser().parse_args(list(_joined(sys.argv[1:] if argv is None else argv))))
+    try:
+        from dcgemm.cli import commands
+
+        getattr(commands, arguments.pop("command"))(**arguments)
+    except DcgemmError as error:
+        print(f"dcgemm: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("dcgemm: interrupted; the output is unfinished", file=sys.stderr)
+        return 130
+    return 0
+
+
+def build_parser() -> argparse.ArgumentParser:
+    # No abbreviations: a flag added later would break scripts that rely on them.
+    parser = argparse.ArgumentParser(
+        prog="dcgemm",
+        description="Multiply complex matrices that are too large for memory.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"dcgemm {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *positionals: tuple[str, str]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for positional, text in positionals:
+            sub.add_argument(positional, metavar=positional.upper(), help=text)
+        sub.add_argument("--json", dest="as_json", action="store_true", help="print the outcome as JSON")
+        return sub
+
+    operand, out = "a Zarr array or a .npy file", ("out", "the Zarr array to create")
+    gemm = command("gemm", "compute alpha*op(A)*op(B) + beta*C", ("a", operand), ("b", operand), out)
+    gemm.add_argument("--c", help="the matrix to add")
+    gemm.add_argument("--alpha", type=_typed(_number), default=1, metavar="Z", help="such as 0.7-0.9j")
+    gemm.add_argument("--beta", type=_typed(_number), metavar="Z", help="scales C")
+    for side in "ab":
+        gemm.add_argument(f"--op-{side}", default="N", metavar="OP", help="N, T, or C (conjugate transpose)")
+    _add_options(gemm)
+
+    plan = command("plan", "plan a product from its sizes, to choose a cluster for it")
+    plan.add_argument("--shape", type=_typed(count), nargs=3, required=True, metavar=("M", "N", "K"))
+    plan.add_argument("--batch", type=_typed(count), metavar="B", help="the number of such products")
+    plan.add_argument("--workers", type=_typed(count), default=1, metavar="W", help="default: 1")
+    plan.add_argument("--threads", type=_typed(count), metavar="T", help="of each; default: our cores")
+    plan.add_argument("--memory", type=_typed(size_in_bytes), required=True, metavar="SIZE", help="of each")
+    plan.add_argument("--dtype", default="complex64", metavar="TYPE", help="default: complex64")
+    plan.add_argument(
+        "--chunk", type=_typed(count), default=1024, metavar="N", help="inputs have N x N chunks"
+    )
+    plan.add_argument("--gflops", type=_typed(count), metavar="RATE", help="of one core, if you know it")
+
+    info = command("info", "show an array's shape, type and chunks, and how it was made", ("path", operand))
+    _add_options(info, "storage_options")
+
+    convert = command("convert", "copy a .npy or raw binary file to Zarr", ("source", "the file"), out)
+    convert.add_argument("--dtype", metavar="TYPE", help="of raw binary, such as complex64 or '>c16'")
+    convert.add_argument("--shape", type=_typed(integers), nargs="+", metavar="N", help="one may be -1")
+    convert.add_argument("--offset", type=int, default=0, metavar="BYTES", help="a header to skip")
+    convert.add_argument("--order", type=str.upper, choices="CF", default="C", help="F is column-major")
+    _add_options(convert, _CONVERT_OPTIONS)
+
+    demo = command("demo", "make two matrices, multiply them out of core, and check the result")
+    demo.add_argument("--size", type=_typed(count), default=4096, metavar="N", help="default: 4096")
+    _add_options(demo, "memory threads progress")
+    return parser
+
+
+def _add_options(parser: argparse.ArgumentParser, only: str | None = None) -> None:
+    """Flags pass their text on as it is: the options check it, as they do Python's keywords."""
+    for option in fields(Options):
+        if only is None or option.name in only.split():
+            declared = option.metadata
+            flag = "--" + (declared["flag"] or option.name).replace("_", "-")
+            switch = argparse.BooleanOptionalAction if option.default is None else "store_true"
+            kind = {"metavar": declared["metavar"]} if declared["metavar"] else {"action": switch}
+            parser.add_argument(flag, dest=option.name, default=None, help=declared["help"], **kind)
+
+
+def _number(text: str) -> complex:
+    try:
+        return complex(text.replace(" ", ""))
+    except ValueError:
+        raise ValueError("expected a number such as 2, 1e-3 or 0.7-0.9j") from None
+
+
+def _typed(check: Callable[[str], Any]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            return check(text)
+        except (ValueError, OverflowError) as error:
+            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+    return parse
+
+
+def _joined(argv: Sequence[str]) -> Iterator[str]:
+    """argparse would take the `-1j` of `--alpha -1j`, or the `-1,96` of `--shape -1,96`, for a flag."""
+    words = list(argv)
+    while words:
+        word = words.pop(0)
+        value = words[0] if words and word in _SIGNED else ""
+        looks_like_flag = value.startswith("-") and not value.startswith("--") and not value[1:].isdigit()
+        yield f"{word}={words.pop(0)}" if looks_like_flag else word

@@ -1,0 +1,36 @@
+"""Plans a product from sizes alone, for a cluster that need not exist yet."""
+
+import math
+from dataclasses import replace
+
+from dcgemm.kernels.cpu.backend import CpuBackend
+from dcgemm.kernels.cpu.target import host_target
+from dcgemm.plan.extents import output_chunks
+from dcgemm.plan.planner import Plan, make_plan
+from dcgemm.spec.arrays import DType
+from dcgemm.spec.options import Options
+from dcgemm.spec.problem import Layout, Problem
+from dcgemm.spec.region import Shape
+from dcgemm.spec.resources import Fleet
+from dcgemm.store.output import Contents, NewArray
+from dcgemm.store.scratch import describe_scratch, scratch_location
+
+
+def plan_sizes(
+    shape: Shape, depth: int, dtype: DType, chunk: int, fleet: Fleet, flop_rate: float | None
+) -> Plan:
+    """For uncompressed operands in a file system, in chunks of about chunk² elements, and cores like ours."""
+    *batch, m, n = shape
+    nowhere = scratch_location(None)
+
+    def operand(free: int) -> Layout:
+        rows = min(free, max(chunk, chunk**2 // depth))
+        columns = min(depth, chunk**2 // rows)
+        chunks = (*(max(1, min(length, chunk**2 // (rows * columns))) for length in batch), rows, columns)
+        return describe_scratch("an operand", nowhere, (*batch, free, depth), dtype, chunks).layout
+
+    problem = Problem(dtype, shape, depth, operand(m), operand(n))
+    kernel = CpuBackend.for_shape(dtype, host_target(), math.prod(batch), m, n, depth).model
+    contents = Contents(shape, dtype, None, {}, {})
+    out = NewArray(nowhere, Options()).layout(contents, output_chunks(problem, fleet.memory))
+    return make_plan(problem, out, replace(kernel, flop_rate=flop_rate or kernel.flop_rate), fleet)
