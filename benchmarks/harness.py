@@ -29,7 +29,7 @@ class Operands:
     out: str
 
     def check(self, result: Any) -> None:
-        """Compare the last rows and columns with a product in double precision. A fast wrong answer is none."""
+        """Compare the last rows and columns with a product in double precision."""
         last = (-1,) * (len(self.case.a) - 2)
         a = zarr.open_array(self.a, mode="r")[(*last, slice(-2, None))].astype(np.complex128)
         b = zarr.open_array(self.b, mode="r")[(*last, slice(None), slice(-2, None))]
@@ -98,10 +98,8 @@ def heading(*columns: str) -> None:
 
 
 def row(*cells: object) -> None:
-    print(
-        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |",
-        flush=True,
-    )
+    texts = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print(f"| {' | '.join(texts)} |", flush=True)
 
 
 def describe_machine() -> str:
@@ -112,6 +110,6 @@ def describe_machine() -> str:
     )
     blas = next(library for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas")
     return (
-        f"{model}, {CPU_COUNT} cores, {host_target().name}; NumPy {np.__version__} with {blas['internal_api']} "
-        f"{blas['version']} ({blas.get('architecture')}); Zarr {zarr.__version__}"
+        f"{model}, {CPU_COUNT} cores, {host_target().name}; NumPy {np.__version__} with "
+        f"{blas['internal_api']} {blas['version']} ({blas.get('architecture')}); Zarr {zarr.__version__}"
     )

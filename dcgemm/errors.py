@@ -25,8 +25,12 @@ class OutputExistsError(InputError, FileExistsError):
     """Something that must not be replaced lies where the output should go."""
 
 
-class RunError(DcgemmError, RuntimeError):
+class RunError(DcgemmError):
     """The run failed, and left no finished output. The command line exits with status 1."""
+
+
+class ComputeError(RunError, RuntimeError):
+    """A task failed, or a result failed its check."""
 
 
 class DamagedChunkError(RunError, ValueError):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
-from dcgemm.errors import RunError
+from dcgemm.errors import ComputeError
 from dcgemm.ops.convert import RawFormat, convert
 from dcgemm.ops.gemm import gemm
 from dcgemm.spec.arrays import Array
@@ -39,7 +39,7 @@ def run_demo(size: int, options: Options, say: Callable[[str], None]) -> dict[st
         expected = _apply(a, _apply(b, probe))
         error = float(np.linalg.norm(_apply(result.array, probe) - expected) / np.linalg.norm(expected))
     if not error < _TOLERANCE:
-        raise RunError(f"the result is wrong: C x differs from A (B x) by {error:.1e}")
+        raise ComputeError(f"the result is wrong: C x differs from A (B x) by {error:.1e}")
     say(f"Checked: for a random x, C x equals A (B x) in double precision to {error:.1e}")
     return result.report.to_dict() | {"error": error}
 

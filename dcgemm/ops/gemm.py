@@ -9,7 +9,7 @@ import numpy as np
 from dcgemm.errors import InputValueError
 from dcgemm.ops.labels import AxisLabel, Labels, matched
 from dcgemm.ops.operands import Input, open_input, result_dtype, scalar
-from dcgemm.ops.product import Product, run_product, scratch_folder
+from dcgemm.ops.product import Product, run_product
 from dcgemm.ops.result import Result
 from dcgemm.runtime.report import Tally
 from dcgemm.spec.options import Options
@@ -45,8 +45,7 @@ def gemm(
     ops = _op("op_a", op_a), _op("op_b", op_b)
 
     output = open_output(out, parsed)
-    scratch = scratch_folder(output, parsed)
-    given = open_input("a", a, parsed, scratch), open_input("b", b, parsed, scratch)
+    given = open_input("a", a, parsed, output.location), open_input("b", b, parsed, output.location)
     ndim = max(2, *(len(operand.shape) for operand in given))
     left, right = (_oriented(given[side], side, ops[side], ndim) for side in Side)
     (*a_batch, m, a_depth), (*b_batch, n, b_depth) = left.source.layout.shape, right.source.layout.shape
@@ -60,7 +59,7 @@ def gemm(
 
     kept = [axis for axis in range(ndim) if axis < ndim - 2 or len(given[axis - ndim + 2].shape) > 1]
     out_axes = tuple(kept.index(axis) if axis in kept else None for axis in range(ndim))
-    addend = None if c is None else open_input("c", c, parsed, scratch)
+    addend = None if c is None else open_input("c", c, parsed, output.location)
     if addend and addend.shape != (result_shape := tuple(shape[axis] for axis in kept)):
         raise InputValueError(f"c has shape {addend.shape}, but the result has shape {result_shape}")
     addend = addend and replace(addend, axes=out_axes)

@@ -42,7 +42,13 @@ def matched(what: str, first: AxisLabel, second: AxisLabel) -> AxisLabel:
                 "Align the operands first, with xarray.align or reindex"
             )
     index = second.index if first.index is None else first.index
-    return AxisLabel(first.name or second.name, index, {**second.others, **first.others})
+    # A result that comes back as `c` has the operands' coordinates under new names.
+    new = {
+        name: variable
+        for name, variable in second.others.items()
+        if not any(np.array_equal(variable.values, known.values) for known in first.others.values())
+    }
+    return AxisLabel(first.name or second.name, index, {**new, **first.others})
 
 
 def name_axes(labels: Labels, defaults: Sequence[str], dims: Sequence[str] | None) -> tuple[str, ...]:

@@ -46,19 +46,24 @@ class Input:
     def labels(self) -> Labels:
         return view_labels(self.stored_labels, self.axes)
 
+    @property
+    def places(self) -> tuple[str, ...]:
+        """All that the output must keep clear of."""
+        return self.staging.origins if self.staging else (self.place,) if self.place else ()
+
     def describe(self) -> dict[str, Any]:
         return {"path": self.place, "shape": list(self.shape), "dtype": self.stored.dtype.name}
 
 
-def open_input(name: str, given: Any, options: Options, scratch: Location | None = None) -> Input:
+def open_input(name: str, given: Any, options: Options, out: Location | None) -> Input:
     if isinstance(given, Result):
         given = given.array
     if _is_instance(given, "xarray", "DataArray"):
         # Touching the data of one that is still on disk would load all of it.
         data = given.data if given.chunks or given.variable._in_memory else given.chunk("auto").data
-        return replace(open_input(name, data, options, scratch), stored_labels=labels_of(given))
+        return replace(open_input(name, data, options, out), stored_labels=labels_of(given))
     if _is_instance(given, "dask.array", "Array"):
-        staging = Staging.plan(name, given, scratch, options.memory)
+        staging = Staging.plan(name, given, out, options)
         return Input(
             name, staging.source, None, (AxisLabel(),) * given.ndim, tuple(range(given.ndim)), staging=staging
         )

@@ -12,8 +12,7 @@ from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.ops.labels import Labels, coordinates, name_axes
 from dcgemm.ops.operands import Input
 from dcgemm.ops.result import Result
-from dcgemm.plan.extents import output_chunks
-from dcgemm.plan.planner import make_plan
+from dcgemm.plan.planner import plan_with_chunks
 from dcgemm.runtime.cluster import connect
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.job import Job, Operand
@@ -22,10 +21,9 @@ from dcgemm.runtime.report import Tally
 from dcgemm.runtime.survey import CALLER_MEMORY, fleet_of, wait_for_offers
 from dcgemm.spec.arrays import DType
 from dcgemm.spec.options import Options
-from dcgemm.spec.problem import Axes, Problem
+from dcgemm.spec.problem import Axes, Layout, Problem
 from dcgemm.spec.region import Shape
 from dcgemm.spec.resources import Fleet
-from dcgemm.store.location import Location
 from dcgemm.store.output import Contents, Output, refuse_overlap
 from dcgemm.store.sink import AxesSink
 from dcgemm.version import __version__
@@ -54,15 +52,8 @@ class Product:
         return tuple(item for item, axis in zip(per_axis, self.out_axes, strict=True) if axis is not None)
 
 
-def scratch_folder(output: Output, options: Options) -> Location | None:
-    """By default beside the output, which workers must be able to reach anyway."""
-    if options.scratch:
-        return Location.parse(options.scratch, options.storage_options)
-    return next(output.location.parents(), None) if output.location and not output.location.resident else None
-
-
 def run_product(product: Product, output: Output, options: Options, tally: Tally) -> Result:
-    refuse_overlap(output.location, [(operand.name, operand.place) for operand in product.inputs])
+    refuse_overlap(output.location, [(x.name, place) for x in product.inputs for place in x.places])
     contents = _contents(product, output, options)
     output.check(contents)
 
@@ -72,6 +63,9 @@ def run_product(product: Product, output: Output, options: Options, tally: Tally
     read = [*factors, addend] if addend else factors
     problem = Problem(product.dtype, product.shape, depth, a, b, addend.source.layout if addend else None)
 
+    def out_layout(chunks: Shape) -> Layout:
+        return output.layout(contents, product.stored(chunks)).viewed(product.out_axes)
+
     with connect(options) as client, contextlib.ExitStack() as stack:
         offers = wait_for_offers(client, [x.stored for x in read if not x.staging], options.timeout)
         *batch, m, n = problem.shape
@@ -80,17 +74,17 @@ def run_product(product: Product, output: Output, options: Options, tally: Tally
         backend = CpuBackend.for_shape(problem.dtype, target, math.prod(batch), m, n, depth)
         fleet = fleet_of(offers, options.memory)
         held = _held_by_worker(output.held_bytes(contents), fleet)
-        chunks = product.stored(output_chunks(problem, fleet.memory - held))
-        plan = make_plan(
-            problem, output.layout(contents, chunks).viewed(product.out_axes), backend.model, fleet, held
-        )
+        plan, chunks = plan_with_chunks(problem, out_layout, backend.model, fleet, held)
         if options.dry_run:
             return Result(None, None, plan, contents.dims, contents.coordinates)
 
         for operand in read:
             if operand.staging:
                 stack.enter_context(operand.staging.staged(client))
-        with output.writing(contents, chunks) as sink, progress_bar(problem.flops, options.progress) as bar:
+        with (
+            output.writing(contents, product.stored(chunks)) as sink,
+            progress_bar(problem.flops, options.progress) as bar,
+        ):
             job = Job(
                 problem.dtype,
                 backend,
@@ -122,6 +116,6 @@ def _held_by_worker(result_bytes: int, fleet: Fleet) -> int:
     """A result in memory counts against the budget of a worker in the caller's process."""
     if fleet.remote and result_bytes > CALLER_MEMORY:
         raise InputValueError(
-            f"the result takes {format_bytes(result_bytes)}, more than this process has. Give `out` to store it"
+            f"the result takes {format_bytes(result_bytes)}, more than this process has. Give `out`"
         )
     return 0 if fleet.remote else result_bytes

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.kernels.cpu.target import host_target
-from dcgemm.plan.extents import output_chunks
-from dcgemm.plan.planner import Plan, make_plan
+from dcgemm.plan.planner import Plan, plan_with_chunks
 from dcgemm.spec.arrays import DType
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout, Problem
@@ -21,7 +21,7 @@ def plan_sizes(
 ) -> Plan:
     """For uncompressed operands in a file system, in chunks of about chunk² elements, and cores like ours."""
     *batch, m, n = shape
-    nowhere = scratch_location(None)
+    nowhere = scratch_location(None, Options())
 
     def operand(free: int) -> Layout:
         rows = min(free, max(chunk, chunk**2 // depth))
@@ -31,6 +31,6 @@ def plan_sizes(
 
     problem = Problem(dtype, shape, depth, operand(m), operand(n))
     kernel = CpuBackend.for_shape(dtype, host_target(), math.prod(batch), m, n, depth).model
-    contents = Contents(shape, dtype, None, {}, {})
-    out = NewArray(nowhere, Options()).layout(contents, output_chunks(problem, fleet.memory))
-    return make_plan(problem, out, replace(kernel, flop_rate=flop_rate or kernel.flop_rate), fleet)
+    kernel = replace(kernel, flop_rate=flop_rate or kernel.flop_rate)
+    out = partial(NewArray(nowhere, Options()).layout, Contents(shape, dtype, None, {}, {}))
+    return plan_with_chunks(problem, out, kernel, fleet)[0]

@@ -65,7 +65,7 @@ class Cost:
 
 
 def share_steps(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, tiling: Tiling) -> int:
-    """How far along K a patch goes before its sum is stored: soon, as long as storing costs next to nothing."""
+    """How far along K a patch goes before its sum is stored: soon, if storing costs next to nothing."""
     *batch, m, n = tiling.patch
     term_seconds = flops_per_term(problem.dtype) / kernel.flop_rate
     depth = max(
@@ -146,7 +146,7 @@ def cost(
 
 
 def _smooth_max(*limits: float) -> float:
-    """Limits that come close to each other both bite, at times. It also leaves the search a slope to follow."""
+    """Limits that come close to each other both bite, at times. It also gives the search a slope."""
     return float(sum(limit**8 for limit in limits) ** (1 / 8))
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +12,12 @@ from dask.utils import format_bytes, format_time
 from dcgemm.errors import InputValueError
 from dcgemm.plan.assignment import Turn, assign
 from dcgemm.plan.cost import Cost, cost
+from dcgemm.plan.extents import output_chunks
 from dcgemm.plan.memory import Footprint
 from dcgemm.plan.search import Search
 from dcgemm.plan.tiling import Tiling, divide, pieces
 from dcgemm.spec.problem import Layout, Problem
-from dcgemm.spec.region import Region, ceil_div
+from dcgemm.spec.region import Region, Shape, ceil_div
 from dcgemm.spec.resources import Fleet, KernelModel, Side
 
 _MOST_SIMULATED = 20_000  # shares; with more, the last wave hardly matters and the closed form stands in
@@ -101,21 +102,23 @@ class Plan:
 
     def __repr__(self) -> str:
         d = self.to_dict()
+        axes = "batch × " * len(d["batch"]) + "M × N × K"
+        split = f", K split {d['splits']} ways" if d["splits"] > 1 else ""
         bound = d["bytes_read_bound"]
+        excess = f", {d['bytes_read'] / bound:.2f}× the lower bound of {format_bytes(bound)}" if bound else ""
+        rate = f"{self.kernel.flop_rate / 1e9:.0f} GFLOP/s"
         rows = {
-            "product": f"{_by(*self.problem.shape, d['k'])} ({'batch × ' * len(d['batch'])}M × N × K), {d['dtype']}",
+            "product": f"{_by(*self.problem.shape, d['k'])} ({axes}), {d['dtype']}",
             "kernel": f"{d['kernel']}, tiles of {_by(*d['tile'])}",
             "workers": f"{d['workers']:,}, with {d['slots']:,} slots in all",
             "patches": f"{d['patches']:,} of {_by(*d['patch'])}",
-            "blocks": f"{d['blocks']:,} of {_by(*d['block'])}, {d['block_depth']:,} deep"
-            + (f", K split {d['splits']} ways" if d["splits"] > 1 else ""),
+            "blocks": f"{d['blocks']:,} of {_by(*d['block'])}, {d['block_depth']:,} deep{split}",
             "tasks": f"{d['tasks']:,}",
             "peak memory": f"{format_bytes(d['peak_memory'])} per worker, of {format_bytes(d['memory'])}",
-            "read": format_bytes(d["bytes_read"])
-            + (f", {d['bytes_read'] / bound:.2f}× the lower bound of {format_bytes(bound)}" if bound else ""),
+            "read": format_bytes(d["bytes_read"]) + excess,
             "written": format_bytes(d["bytes_written"]),
             "occupancy": f"{d['occupancy']:.0%} (simulated)",
-            "time": f"{format_time(d['seconds'])} (simulated, at {self.kernel.flop_rate / 1e9:.0f} GFLOP/s a slot)",
+            "time": f"{format_time(d['seconds'])} (simulated, at {rate} a slot)",
         }
         return "\n".join(f"{name:<13}{text}" for name, text in rows.items())
 
@@ -140,8 +143,9 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
     least = search.footprint(search.smallest()).total
     if least > fleet.memory:
         raise InputValueError(
-            f"a memory budget of {format_bytes(budget)} per worker is too small: {_largest_need(problem, out, held)}. "
-            f'The least that works is memory="{ceil_div(least + held, 1 << 20)}MiB", within the workers\' own limit'
+            f"a memory budget of {format_bytes(budget)} per worker is too small: "
+            f"{_largest_need(problem, out, held)}. The least that works is "
+            f'memory="{ceil_div(least + held, 1 << 20)}MiB", if the workers have that much to give'
         )
     tiling = search.best()
     memory = search.footprint(tiling)
@@ -155,6 +159,18 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
         cost(problem, out, kernel, fleet, tiling, memory.total),
         held,
     )
+
+
+def plan_with_chunks(
+    problem: Problem, out: Callable[[Shape], Layout], kernel: KernelModel, fleet: Fleet, held: int = 0
+) -> tuple[Plan, Shape]:
+    """A plan, and the chunks that it proposes for the output. `out` says what would come of a proposal."""
+    chunks = output_chunks(problem, fleet.memory - held)
+    try:
+        return make_plan(problem, out(chunks), kernel, fleet, held), chunks
+    except InputValueError:
+        chunks = output_chunks(problem, 0)  # the smallest, so that a refusal names the true least budget
+    return make_plan(problem, out(chunks), kernel, fleet, held), chunks
 
 
 def _largest_need(problem: Problem, out: Layout, held: int) -> str:

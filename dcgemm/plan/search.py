@@ -90,7 +90,7 @@ class Search:
             side = math.isqrt(area)
             rows = min(m, max(side, area // n))
             columns = min(n, area // rows)
-            matrices, extents = area // (rows * columns), []
+            matrices, extents = area // (rows * columns), list[int]()
             for length in reversed(batch):
                 extents.insert(0, min(length, max(matrices, 1)))
                 matrices //= length

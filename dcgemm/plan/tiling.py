@@ -4,6 +4,7 @@ The output is cut into patches. A patch stays on one worker while K streams past
 pads prepare the patch's slices of A and B, and one product per block and split adds to a partial sum.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ def divide(span: range, extent: int) -> list[range]:
     return [span[start : start + extent] for start in range(0, len(span), extent)]
 
 
+@functools.lru_cache(4096)
 def pieces(length: int, *extents: int) -> int:
     """How many pieces result from dividing by each extent in turn."""
     if not extents or not length:
@@ -66,6 +68,7 @@ def pieces(length: int, *extents: int) -> int:
     return full * pieces(extents[0], *extents[1:]) + pieces(rest, *extents[1:])
 
 
+@functools.lru_cache(4096)
 def padded(length: int, *extents: int) -> int:
     """The length after dividing by each extent but the last, and padding to a multiple of that."""
     if len(extents) == 1:

@@ -12,7 +12,7 @@ from typing import Any
 from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
 
-from dcgemm.errors import ClusterError, DcgemmError, RunError
+from dcgemm.errors import ClusterError, ComputeError, DcgemmError
 from dcgemm.plan.planner import Plan
 from dcgemm.runtime.backlog import Backlog, Fold, Work
 from dcgemm.runtime.demand import Demand
@@ -101,7 +101,7 @@ class Executor:
             except DcgemmError:
                 raise
             except Exception as error:
-                raise RunError(f"a task failed on worker {window.address}: {error!r}") from error
+                raise ComputeError(f"a task failed on worker {window.address}: {error!r}") from error
 
     def _account(self, window: Window, future: Future[Any]) -> None:
         if future.status in ("error", "cancelled"):
@@ -210,8 +210,8 @@ class Executor:
             self._attempts[progress.work] = attempts = self._attempts.get(progress.work, 0) + 1
             if attempts == _MOST_ATTEMPTS:
                 raise ClusterError(
-                    f"{attempts} workers were lost on the same part of the product, the last {window.address}. "
-                    "See their logs; if they ran out of memory, lower `memory`"
+                    f"{attempts} workers were lost on the same part of the product, the last being "
+                    f"{window.address}. See their logs; if they ran out of memory, lower `memory`"
                 )
 
     def _dismiss(self, windows: Sequence[Window]) -> None:

@@ -73,7 +73,7 @@ class GraphBuilder:
                 yield from self._combine(region, {}, partial)
             return
 
-        # A combine follows the last block that it needs, and a block goes with the last combine that needs it.
+        # A combine follows the last block that it needs; a block is released after its last combine.
         combines: dict[Region, list[tuple[Region, list[Region]]]] = defaultdict(list)
         users: Counter[Region] = Counter()
         for region in self.plan.combine_regions(share.patch):

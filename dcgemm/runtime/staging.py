@@ -8,10 +8,12 @@ from typing import Any
 
 from distributed import Client
 
-from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError, RunError
+from dcgemm.errors import ComputeError, InputNotFoundError, InputTypeError, InputValueError
 from dcgemm.plan.extents import choose_chunks
 from dcgemm.runtime.survey import survey
+from dcgemm.spec.options import Options
 from dcgemm.store.location import Location
+from dcgemm.store.opening import place_behind
 from dcgemm.store.scratch import created, describe_scratch, scratch_location
 from dcgemm.store.zarr_source import ZarrSource
 
@@ -24,7 +26,7 @@ class Staging:
     source: ZarrSource  # where it will be
 
     @classmethod
-    def plan(cls, name: str, array: Any, folder: Location | None, memory: int | None) -> "Staging":
+    def plan(cls, name: str, array: Any, out: Location | None, options: Options) -> "Staging":
         if any(map(math.isnan, array.shape)):
             raise InputValueError(
                 f"{name} is a Dask array of unknown shape. Call {name}.compute_chunk_sizes() first"
@@ -33,8 +35,17 @@ class Staging:
             raise InputTypeError(f"{name} holds {array.dtype}, not numbers")
         # No larger than its own chunks, so that storing one needs few of them at once.
         largest = tuple(max(extent, 1) for extent in array.chunksize)
-        chunks = choose_chunks(largest, array.dtype.itemsize, memory or _ANY_BUDGET, largest)
-        return cls(array, describe_scratch(name, scratch_location(folder), array.shape, array.dtype, chunks))
+        chunks = choose_chunks(largest, array.dtype.itemsize, options.memory or _ANY_BUDGET, largest)
+        return cls(
+            array, describe_scratch(name, scratch_location(out, options), array.shape, array.dtype, chunks)
+        )
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        """Where the Zarr arrays are that it was opened from, as far as its graph shows."""
+        layers = (layer for name, layer in self.array.dask.layers.items() if name.startswith("original-"))
+        found = (place_behind(getattr(node, "value", node)) for layer in layers for node in layer.values())
+        return tuple(filter(None, found))
 
     @contextlib.contextmanager
     def staged(self, client: Client) -> Iterator[None]:
@@ -48,5 +59,7 @@ class Staging:
                     stores = self.array.rechunk(target.chunks).store(target, lock=False, compute=False)
                     client.compute(stores, sync=True)
             except Exception as error:
-                raise RunError(f"{self.source.name}: computing the Dask array failed: {error!r}") from error
+                raise ComputeError(
+                    f"{self.source.name}: computing the Dask array failed: {error!r}"
+                ) from error
             yield

@@ -105,7 +105,7 @@ def fold(workspace: Workspace, region: Region, partials: Sequence[range], into: 
 def fold_partials(
     sink: Sink, region: Region, partials: Sequence[range], into: Partial, porter: Porter
 ) -> None:
-    """Add stored partial sums from left to right, so the bits do not depend on how many are folded at once."""
+    """Add partial sums from left to right, so the bits do not depend on how many are folded at once."""
     for unit in write_units(sink.layout, region):
         with sink.writing(unit, into, porter) as target, np.errstate(all="ignore"):
             _add_up((sink.read_partial(unit, partial, porter) for partial in partials), target)
@@ -123,7 +123,7 @@ def _add_up(terms: Iterator[Array], target: Array) -> Array:
 
 
 def _scale(values: Array, factor: complex) -> Array:
-    """In place. A real factor scales the parts apart: as a complex one, its 0j would turn infinity into NaN."""
+    """In place. A real factor scales each part alone, since its 0j times infinity would give NaN."""
     if factor.imag:
         values *= factor
     elif factor != 1:

@@ -1,25 +1,24 @@
 """Decodes the common kinds of Zarr chunk in the calling thread, into a reused buffer.
 
-Zarr's own pipeline copies each chunk twice more, in one thread for the whole process, and cannot say which
-chunks were absent or damaged. Anything that this file does not know is left to it all the same.
+Zarr's own pipeline copies each chunk twice more, in one thread for the whole process.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import google_crc32c
 import numcodecs
 import numpy as np
+from zarr.core.buffer import default_buffer_prototype
 
 from dcgemm.spec.arrays import Array, DType
-from dcgemm.spec.region import Shape
+from dcgemm.spec.region import Shape, ceil_div
+from dcgemm.store.metadata import Json, array_from_document
 from dcgemm.store.source import Porter
-
-Json = dict[str, Any]
 
 BYTE = np.dtype(np.uint8)
 ABSENT = 2**64 - 1  # in a shard's index
+ZARR_COPIES = 6  # of a chunk, that Zarr's pipeline holds at once or leaves with the allocator
 _CANARY = 0x7F  # as a float's last byte it means 1e38 or more, so sound chunks seldom end in it
 _DECODE_IN_PLACE = ("zstd", "blosc")
 
@@ -83,34 +82,55 @@ class ChunkFormat:
 
 
 @dataclass(frozen=True)
+class ForeignFormat:
+    """Any other chunk. Zarr decodes it, as the only chunk of an array in memory."""
+
+    shape: Shape
+    document: Json  # of the whole array, with the codecs of one chunk
+
+    copies = ZARR_COPIES
+
+    def decode(self, data: Array, porter: Porter) -> Array:
+        if not data.size:
+            raise ValueError("it is empty")
+        grid = {"name": "regular", "configuration": {"chunk_shape": self.shape}}
+        chunking = {"chunks": self.shape} if self.document["zarr_format"] == 2 else {"chunk_grid": grid}
+        chunks: Json = {}
+        array = array_from_document(self.document | {"shape": self.shape} | chunking, chunks)
+        key = array.metadata.encode_chunk_key((0,) * len(self.shape))
+        chunks[key] = default_buffer_prototype().buffer.from_bytes(data.tobytes())
+        return np.asarray(array[...])
+
+
+@dataclass(frozen=True)
 class ArrayFormat:
-    chunk: ChunkFormat
+    chunk: ChunkFormat | ForeignFormat
     index: ChunkFormat | None = None  # of a shard: (offset, length) for each chunk
-    index_first: bool = False
-
-    @property
-    def index_bytes(self) -> slice:
-        assert self.index
-        size = self.index.nbytes + 4 * self.index.checksummed
-        return slice(0, size) if self.index_first else slice(-size, None)
+    index_bytes: slice | None = None
 
 
-def parse_format(metadata: Json, unit: Shape, dtype: DType) -> ArrayFormat | None:
-    """The format of an array with this metadata document, if it is one that we decode."""
-    if metadata["zarr_format"] == 2:
+def parse_format(document: Json, unit: Shape, dtype: DType) -> ArrayFormat:
+    """The format of an array with this metadata, each of whose keys holds a `unit`."""
+    foreign = ForeignFormat(unit, document)
+    if document["zarr_format"] == 2:
         axes = tuple(range(len(unit)))
-        order = axes[::-1] if metadata["order"] == "F" else axes
-        chunk = ChunkFormat(unit, np.dtype(metadata["dtype"]), order, metadata["compressor"])
-        return None if metadata.get("filters") else ArrayFormat(chunk)
-    codecs = metadata["codecs"]
+        order = axes[::-1] if document["order"] == "F" else axes
+        chunk = ChunkFormat(unit, np.dtype(document["dtype"]), order, document["compressor"])
+        return ArrayFormat(foreign if document.get("filters") else chunk)
+    codecs = document["codecs"]
     if [codec["name"] for codec in codecs] != ["sharding_indexed"]:
-        plain = _parse_codecs(codecs, unit, dtype)
-        return ArrayFormat(plain) if plain else None
+        return ArrayFormat(_parse_codecs(codecs, unit, dtype) or foreign)
     shard = codecs[0]["configuration"]
-    inner = _parse_codecs(shard["codecs"], tuple(shard["chunk_shape"]), dtype)
-    grid = (outer // extent for outer, extent in zip(unit, shard["chunk_shape"], strict=True))
-    index = _parse_codecs(shard["index_codecs"], (*grid, 2), np.dtype(np.uint64))
-    return ArrayFormat(inner, index, shard.get("index_location") == "start") if inner and index else None
+    shape = tuple(shard["chunk_shape"])
+    index = _parse_codecs(shard["index_codecs"], (*map(ceil_div, unit, shape), 2), np.dtype(np.uint64))
+    if not index:
+        return ArrayFormat(foreign)
+    inner = _parse_codecs(shard["codecs"], shape, dtype)
+    size = index.nbytes + 4 * index.checksummed
+    index_bytes = slice(0, size) if shard.get("index_location") == "start" else slice(-size, None)
+    return ArrayFormat(
+        inner or ForeignFormat(shape, document | {"codecs": shard["codecs"]}), index, index_bytes
+    )
 
 
 def _parse_codecs(codecs: list[Json], shape: Shape, dtype: DType) -> ChunkFormat | None:

@@ -1,5 +1,6 @@
 """The Zarr groups around an output, which xarray needs in order to open it."""
 
+import itertools
 import warnings
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from dcgemm.store.location import Location
 
 
 def node_type(location: Location) -> str | None:
-    """ "array", "group" or None."""
+    """Either "array" or "group", or None for anything else."""
     try:
         document = location.get_json("zarr.json")
     except (ValueError, PermissionError):
@@ -23,27 +24,34 @@ def node_type(location: Location) -> str | None:
 def enclosing_groups(out: Location) -> list[Location]:
     """The groups that `out` is or will be in, nearest first.
 
-    They reach up to the nearest folder that is a group or is named *.zarr, and on through any groups around that.
+    They reach to the nearest folder that is a group or is named *.zarr, and through any groups around that.
     """
     parents = list(out.parents())
-    kinds = []
-    for parent in parents:
+    is_group = [node_type(parent) == "group" for parent in parents]
+    count = next((i + 1 for i, p in enumerate(parents) if is_group[i] or p.name.endswith(".zarr")), 0)
+    while count and any(is_group[count : count + 1]):
+        count += 1
+    return parents[:count]
+
+
+def beside(out: Location) -> Location | None:
+    """The nearest folder around `out` that is in no group."""
+    return next(itertools.islice(out.parents(), len(enclosing_groups(out)), None), None)
+
+
+def check_surroundings(out: Location) -> None:
+    """Raise unless a Zarr v3 array can be made here."""
+    for parent in out.parents():
         if parent.folder and parent.folder.is_file():
             raise OutputExistsError(f"out: {parent} is a file, so {out} cannot be made. Choose another path")
-        kinds.append(node_type(parent))
-        if kinds[-1] == "array":
+        if node_type(parent) == "array":
             raise OutputExistsError(f"out: {out} lies inside the Zarr array {parent}. Choose another path")
-    rooted = (i for i, parent in enumerate(parents) if kinds[i] == "group" or parent.name.endswith(".zarr"))
-    count = next(rooted, -1) + 1
-    while count and kinds[count : count + 1] == ["group"]:
-        count += 1
-    for group in parents[:count]:
+    for group in enclosing_groups(out):
         if group.exists(".zgroup"):
             raise InputValueError(
                 f"out: {group} is a Zarr v2 group, in which a new v3 array would be invisible. "
                 "Choose another path, or create the array there yourself and pass it as out"
             )
-    return parents[:count]
 
 
 def ensure_groups(groups: Sequence[Location]) -> None:

@@ -20,6 +20,7 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, Wrappe
 
 from dcgemm.errors import DcgemmError, InputValueError, StorageError
 from dcgemm.spec.arrays import Array
+from dcgemm.store.source import Porter
 
 Request = tuple[str, slice]
 """A key and its bytes: [:], [start:stop] or [-count:]."""
@@ -79,13 +80,18 @@ class Location:
 
     @property
     def folder(self) -> Path | None:
-        """Where plain file access does exactly what the store would."""
+        """Where plain file access will do. It is faster, and the store makes its folder when first read."""
         return self.store.root / self.path if type(self.store) is LocalStore else None
 
     @property
     def resident(self) -> bool:
         """Whether another process would get a copy of the store instead of the store."""
         return isinstance(self._innermost(), MemoryStore) or str(self).startswith("memory://")
+
+    @property
+    def latency(self) -> float:
+        """A guess, for the planner."""
+        return 0 if self.folder or self.resident else 0.05
 
     @property
     def store_path(self) -> StorePath:
@@ -112,15 +118,18 @@ class Location:
                 yield Location(FsspecStore(self.store.fs, path=path))
 
     def get(self, key: str) -> bytes | None:
-        [found] = self.get_many([(key, ALL)])
+        [found] = self.fetch([(key, ALL)], Porter())
         return None if found is None else found.tobytes()
 
     def get_json(self, key: str) -> Any:
         found = self.get(key)
         return None if found is None else json.loads(found)
 
-    def get_many(self, requests: Sequence[Request]) -> list[Array | None]:
-        """All at once, so that a distant store's latency is paid once."""
+    def fetch(self, requests: Sequence[Request], porter: Porter) -> list[Array | None]:
+        """All at once, so that a distant store's latency is paid once. Files are read one at a time."""
+        if self.folder:
+            assert len(requests) <= 1, "they would share one buffer"
+            return [_read_file(self.folder / key, span, porter) for key, span in requests]
 
         async def get(key: str, part: slice) -> Array | None:
             span = (
@@ -139,7 +148,7 @@ class Location:
         return sync(get_all())
 
     def exists(self, key: str) -> bool:
-        return sync(self.store.exists(self._full(key)))
+        return (self.folder / key).is_file() if self.folder else sync(self.store.exists(self._full(key)))
 
     def set(self, key: str, *parts: bytes | memoryview) -> None:
         """Readers see the old value or all of the new one, whenever the writer is killed."""
@@ -171,6 +180,8 @@ class Location:
         return sync(collect())
 
     def is_empty(self) -> bool:
+        if self.folder:
+            return not self.folder.exists() or not any(self.folder.iterdir())
         return sync(self.store.is_empty(self.path))
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -207,6 +218,21 @@ def overlap(a: str, b: str) -> bool:
         return inner.is_relative_to(outer) or (outer.is_absolute() and outer.exists() and any(same))
 
     return holds(Path(a), Path(b)) or holds(Path(b), Path(a))
+
+
+def _read_file(path: Path, span: slice, porter: Porter) -> Array | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            start, stop, _ = span.indices(os.fstat(file.fileno()).st_size)
+            data, done = porter.buffer("stored", (max(stop - start, 0),), _BYTE), 0
+            file.seek(start)
+            while count := file.readinto(data[done:].data):  # one call stops at 2 GiB
+                done += count
+            return data[:done]
+    except (FileNotFoundError, NotADirectoryError):
+        if os.path.islink(path):  # data that is elsewhere, as in git-annex, is not absent
+            raise
+        return None
 
 
 def _public(url: str) -> str:

@@ -1,17 +1,22 @@
-"""The metadata of a new output."""
+"""Reads and makes Zarr metadata."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
+from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
 from dcgemm.errors import InputValueError
 from dcgemm.spec.arrays import DType
 from dcgemm.spec.options import Options
-from dcgemm.spec.region import Shape
+from dcgemm.spec.region import Region, Shape, cell_index
+from dcgemm.store.location import Location
+
+Json = dict[str, Any]
 
 _COMPRESSORS = {"zstd": ZstdCodec, "blosc": BloscCodec, "gzip": GzipCodec}
 
@@ -68,6 +73,37 @@ def _checksummed(compressors: Any) -> list[Any]:
     return codecs if any(isinstance(codec, Crc32cCodec) for codec in codecs) else [*codecs, Crc32cCodec()]
 
 
-def array_from_document(document: dict[str, Any]) -> "zarr.Array[Any]":
-    """An empty array in memory with this metadata."""
-    return zarr.Array.from_dict(StorePath(MemoryStore()), document)
+def array_from_document(document: Json, chunks: Json | None = None) -> "zarr.Array[Any]":
+    """An array in memory with this metadata."""
+    return zarr.Array.from_dict(StorePath(MemoryStore(chunks)), document)
+
+
+def metadata_key(array: "zarr.Array[Any]") -> str:
+    return "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
+
+
+def metadata_document(array: "zarr.Array[Any]") -> Json:
+    documents = array.metadata.to_buffer_dict(default_buffer_prototype())
+    document: Json = json.loads(documents[metadata_key(array)].to_bytes())
+    return document
+
+
+def stored_unit(name: str, array: "zarr.Array[Any]") -> Shape:
+    """What one key holds: a shard, or else a chunk."""
+    try:
+        return tuple(max(extent, 1) for extent in array.shards or array.chunks)
+    except NotImplementedError:
+        raise InputValueError(f"{name} has chunks of several sizes; store it with a regular grid") from None
+
+
+def relocated(array: "zarr.Array[Any]", location: Location) -> "zarr.Array[Any]":
+    """The array that this metadata describes at a location, whether or not the metadata is stored there."""
+    # Every chunk is written, so that an absent one always means a fault.
+    metadata: Any = array.metadata
+    return zarr.Array(zarr.AsyncArray(metadata, location.store_path, {"write_empty_chunks": True}))
+
+
+def chunk_key(array: "zarr.Array[Any]", region: Region) -> str:
+    """Of the chunk or shard in which a region begins."""
+    key: str = array.metadata.encode_chunk_key(cell_index(region, stored_unit("the array", array)))
+    return key

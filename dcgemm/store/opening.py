@@ -47,6 +47,13 @@ def open_zarr(name: str, array: "zarr.Array[Any]", missing: str) -> ZarrSource:
     return source
 
 
+def place_behind(wrapper: Any) -> str | None:
+    """Where a Zarr array is stored, looking through the layers that xarray wraps it in."""
+    while type(wrapper).__module__.startswith("xarray"):
+        wrapper = wrapper.get_array() if hasattr(wrapper, "get_array") else getattr(wrapper, "array", None)
+    return str(Location.of(wrapper)) if isinstance(wrapper, zarr.Array) else None
+
+
 def is_unfinished(array: "zarr.Array[Any]") -> bool:
     record = array.attrs.get(ATTRIBUTE)
     return isinstance(record, dict) and bool(record.get("unfinished"))

@@ -19,16 +19,14 @@ from dcgemm.spec.arrays import Array, DType
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Shape
-from dcgemm.store.codec import Json
 from dcgemm.store.coordinates import Coordinates, check_fits_group, write_coordinates
-from dcgemm.store.groups import enclosing_groups, ensure_groups, refresh_consolidated
+from dcgemm.store.groups import check_surroundings, enclosing_groups, ensure_groups, refresh_consolidated
 from dcgemm.store.location import Location, overlap, storage_errors
 from dcgemm.store.marker import ATTRIBUTE, FORMAT, RUN_FOLDER, write_marker
-from dcgemm.store.metadata import describe_array
+from dcgemm.store.metadata import Json, describe_array, metadata_document, relocated
 from dcgemm.store.replacing import check_vacant, delete_array
 from dcgemm.store.sink import ArraySink, Sink, memory_layout
 from dcgemm.store.zarr_sink import ZarrSink
-from dcgemm.store.zarr_source import metadata_document, relocated
 
 
 @dataclass(frozen=True)
@@ -80,9 +78,9 @@ def open_output(out: Any, options: Options) -> Output:
     return InMemory() if out is None else ExistingArray(out, options)
 
 
-def refuse_overlap(out: Location | None, operands: Sequence[tuple[str, str | None]]) -> None:
+def refuse_overlap(out: Location | None, operands: Sequence[tuple[str, str]]) -> None:
     for name, place in operands:
-        if out and place and overlap(str(out), place):
+        if out and overlap(str(out), place):
             cause = "this version cannot update in place" if name == "c" else "writing would destroy it"
             raise InputValueError(
                 f"out ({out}) is, holds or lies inside {name} ({place}), and {cause}. Choose another"
@@ -127,6 +125,7 @@ class NewArray:
 
     def check(self, contents: Contents) -> None:
         with storage_errors(f"out: opening {self.location}"):
+            check_surroundings(self.location)
             check_vacant(self.location, self._options.overwrite)
             for group in self._groups[:1]:
                 sizes = dict(zip(contents.dims or (), contents.shape, strict=False))

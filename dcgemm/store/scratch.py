@@ -10,13 +10,17 @@ import zarr
 from zarr.codecs import Crc32cCodec
 
 from dcgemm.spec.arrays import DType
+from dcgemm.spec.options import Options
 from dcgemm.spec.region import Shape
+from dcgemm.store.groups import beside
 from dcgemm.store.location import Location, storage_errors
 from dcgemm.store.zarr_source import ZarrSource
 
 
-def scratch_location(folder: Location | None) -> Location:
-    folder = folder or Location.parse(tempfile.gettempdir(), None)
+def scratch_location(out: Location | None, options: Options) -> Location:
+    """By default beside the output, which workers must be able to reach anyway."""
+    folder = beside(out) if out and not out.resident and not options.scratch else None
+    folder = folder or Location.parse(options.scratch or tempfile.gettempdir(), options.storage_options)
     return folder.child(f".dcgemm-scratch-{uuid.uuid4().hex}")
 
 

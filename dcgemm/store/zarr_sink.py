@@ -14,19 +14,12 @@ from dcgemm.errors import StorageError
 from dcgemm.spec.arrays import Array, DType
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, index, shape_of, whole
-from dcgemm.store.codec import BYTE, ChunkFormat, checksum, parse_format
+from dcgemm.store.codec import BYTE, ZARR_COPIES, ChunkFormat, checksum, parse_format
 from dcgemm.store.location import ALL, Location, storage_errors
 from dcgemm.store.marker import RUN_FOLDER, read_marker
+from dcgemm.store.metadata import chunk_key, metadata_document, stored_unit
 from dcgemm.store.sink import Partial
 from dcgemm.store.source import Porter
-from dcgemm.store.zarr_source import (
-    REMOTE_LATENCY,
-    ZARR_COPIES,
-    chunk_key,
-    metadata_document,
-    read_file,
-    stored_unit,
-)
 
 
 @dataclass(frozen=True)
@@ -40,11 +33,10 @@ class ZarrSink:
     def plain(self) -> ChunkFormat | None:
         """The format of the chunks, if a buffer of results can be stored as it is."""
         known = parse_format(metadata_document(self.array), stored_unit("out", self.array), self.array.dtype)
-        return (
-            known.chunk
-            if known and not known.index and known.chunk.plain and known.chunk.dtype == self.dtype
-            else None
-        )
+        chunk = known.chunk
+        if known.index or not isinstance(chunk, ChunkFormat):
+            return None
+        return chunk if chunk.plain and chunk.dtype == self.dtype else None
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -58,7 +50,7 @@ class ZarrSink:
             unit,
             byte_seconds=0.8e-9 if self.plain else 3e-9,
             unit_seconds=2e-4 if self.plain and local else 1e-3,
-            latency=0 if local or self.location.resident else REMOTE_LATENCY,
+            latency=self.location.latency,
             scratch=copies * math.prod(unit) * max(self.dtype.itemsize, self.array.dtype.itemsize),
             resident=self.location.resident,
         )
@@ -93,9 +85,9 @@ class ZarrSink:
         porter.counts["bytes_written"] += math.prod(self.layout.unit) * self.layout.itemsize
 
     def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array:
-        key, folder = self._partial_key(unit, partial), self.location.folder
+        key = self._partial_key(unit, partial)
         with storage_errors(f"out: reading {self.location}"):
-            data = read_file(folder / key, ALL, porter) if folder else self.location.get_many([(key, ALL)])[0]
+            [data] = self.location.fetch([(key, ALL)], porter)
         try:
             stored = ChunkFormat(shape_of(unit), self.dtype, tuple(range(len(unit))), checksummed=True)
             return stored.decode(np.empty(0, BYTE) if data is None else data, porter)
