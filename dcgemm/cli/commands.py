@@ -51,7 +51,7 @@ def plan(
 
 
 def info(path: str, as_json: bool, **options: Any) -> None:
-    facts = describe(path, Options.parse(options).storage_options)
+    facts = describe(path, Options.parse(options))
     made = facts.get("made")
     rows = {name: value for name, value in facts.items() if name != "made" and value is not None}
     rows["bytes"] = format_bytes(facts["bytes"])
@@ -77,7 +77,7 @@ def convert(
     parsed = Options.parse(options)
     array = converting.convert(source, out, converting.RawFormat(dtype, lengths, offset, order), parsed)
     summary = f"{out}: {array.shape} {array.dtype} in chunks of {array.chunks}"
-    _show(as_json, describe(out, parsed.storage_options), summary)
+    _show(as_json, describe(out, parsed), summary)
 
 
 def demo(size: int, as_json: bool, **options: Any) -> None:

@@ -77,9 +77,9 @@ def open_input(name: str, given: Any, options: Options, out: Location | None) ->
 
 def _open(name: str, given: Any, options: Options) -> tuple[Source, str | None]:
     if isinstance(given, str | os.PathLike):
-        return open_path(name, os.fspath(given), options.missing, options.storage_options)
+        return open_path(name, os.fspath(given), options)
     if isinstance(given, ZarrArray):
-        source = open_zarr(name, given, options.missing)
+        source = open_zarr(name, given, options)
         return source, str(source.location)
     if isinstance(given, np.ma.MaskedArray):
         raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass {name}.filled(0)")

@@ -1,6 +1,5 @@
 """The one planner, and the plan that it makes."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -127,7 +126,6 @@ def _by(*extents: int) -> str:
     return " × ".join(f"{extent:,}" for extent in extents)
 
 
-@functools.lru_cache
 def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, held: int = 0) -> Plan:
     """Plan within `fleet.memory`, of which the result takes `held` bytes."""
     budget, fleet = fleet.memory, replace(fleet, memory=max(fleet.memory - held, 1))

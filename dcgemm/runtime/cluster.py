@@ -1,13 +1,16 @@
 """Finds the cluster to run on, or starts the embedded one."""
 
+import asyncio
 import atexit
+import concurrent.futures
 import contextlib
 import functools
 import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
@@ -20,6 +23,16 @@ from dcgemm.spec.options import Options
 
 _CONNECT_SECONDS = 10.0
 _OUR_KEY = re.compile(r"(workspace|pad|product|combine)-\d")
+# Housekeeping that a single worker has no use for, and that takes 3% of a core.
+_EMBEDDED_SETTINGS = {
+    "distributed.admin.tick.interval": "2s",
+    "distributed.admin.tick.cycle": "10s",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.scheduler.work-stealing": False,
+    "distributed.worker.memory.monitor-interval": "10s",
+    "distributed.worker.profile.enabled": False,
+}
 _starting = threading.Lock()
 
 
@@ -54,6 +67,16 @@ def connect(options: Options) -> Iterator[Client]:
         yield client
 
 
+def in_background(client: Client, call: Callable[[], Awaitable[Any]]) -> "concurrent.futures.Future[Any]":
+    """Make a call on the client's event loop. One that involves a worker may hang if that worker dies."""
+
+    async def wait() -> Any:
+        return await call()
+
+    loop: Any = client.loop
+    return asyncio.run_coroutine_threadsafe(wait(), loop.asyncio_loop)
+
+
 def _current_client() -> Client | None:
     try:
         client: Client = Client.current()
@@ -76,8 +99,7 @@ def _embedded_client(threads: int, process: int) -> Client:
     # Dask labels in-process addresses with this host's public one, and warns if it has none.
     inproc.global_manager._ip = inproc.global_manager._ip or "127.0.0.1"
     logging.getLogger("distributed.worker").addFilter(_is_not_our_failure)
-    quiet = {"distributed.worker.profile.enabled": False, "distributed.scheduler.work-stealing": False}
-    with dask.config.set(quiet):
+    with dask.config.set(_EMBEDDED_SETTINGS):
         cluster = LocalCluster(
             n_workers=1,
             threads_per_worker=threads,

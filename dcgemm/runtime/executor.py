@@ -1,27 +1,29 @@
 """Runs a planned job: keeps every worker's window full, and follows workers as they come and go."""
 
+import concurrent.futures
 import contextlib
 import pickle
 import queue
 import secrets
 import time
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from typing import Any
+from functools import partial
 
 from dask.task_spec import Task
+from dask.typing import Key
 from distributed import Client, Future, KilledWorker
 
 from dcgemm.errors import ClusterError, ComputeError, DcgemmError
 from dcgemm.plan.planner import Plan
 from dcgemm.runtime.backlog import Backlog, Fold, Work
+from dcgemm.runtime.cluster import in_background
 from dcgemm.runtime.demand import Demand
 from dcgemm.runtime.events import Counted, Event, Listener, TaskEnded, WorkerJoined, WorkerLeft
 from dcgemm.runtime.graph import GraphBuilder
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.survey import Offer, no_worker, survey
 from dcgemm.runtime.tasks import Receipt, fold_partials, write_units
-from dcgemm.runtime.window import Window
+from dcgemm.runtime.window import Outcome, Window
 from dcgemm.runtime.workspace import (
     LOCAL_JOBS,
     Terms,
@@ -33,6 +35,7 @@ from dcgemm.runtime.workspace import (
 from dcgemm.store.source import Porter
 
 _SURVEY_SECONDS = 0.5
+_CLOSING_SECONDS = 4
 _MOST_ATTEMPTS = 8  # at one share, which may itself be what kills its workers
 
 
@@ -43,7 +46,7 @@ class Executor:
         self.client, self.plan, self.job, self.listeners, self.timeout = client, plan, job, listeners, timeout
         self._backlog = Backlog((turn.share for turn in plan.turns()), plan.problem.depth)
         self._windows: dict[str, Window] = {}
-        self._ended: queue.SimpleQueue[tuple[Window, Future[Any]]] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[tuple[Window, Key, Outcome]] = queue.SimpleQueue()
         self._changed: set[Window] = set()
         self._attempts: dict[Work, int] = {}
         self._demand = Demand(client, plan)
@@ -66,7 +69,8 @@ class Executor:
     def _feed(self) -> None:
         for window in self._changed:
             window.advance()
-            self._retire_work(window)
+            for work in window.completed():
+                self._finish(work)
         # One piece of work each in turn, so that the first worker does not take it all.
         while self._backlog.has_work and (hungry := [w for w in self._windows.values() if w.wants_work]):
             for window in sorted(hungry, key=lambda w: len(w.in_hand)):
@@ -91,43 +95,32 @@ class Executor:
             )
             while True:
                 ended.append(self._ended.get_nowait())
-        for window, future in ended:
+        for window, key, outcome in ended:
             if self._windows.get(window.address) is not window:
                 continue
             try:
-                self._account(window, future)
-            except (WorkerUnavailableError, KilledWorker, CancelledError):
-                self._abandon(window)
+                self._account(window, key, outcome)
+            except (WorkerUnavailableError, KilledWorker, concurrent.futures.CancelledError):
+                self._abandon(window, reachable=window.address in self._present())
             except DcgemmError:
                 raise
             except Exception as error:
                 raise ComputeError(f"a task failed on worker {window.address}: {error!r}") from error
 
-    def _account(self, window: Window, future: Future[Any]) -> None:
-        if future.status in ("error", "cancelled"):
-            future.result()
-        submit = window.finish(future.key)
+    def _account(self, window: Window, key: Key, outcome: Outcome) -> None:
+        if isinstance(outcome, Future):
+            if outcome.status in ("error", "cancelled"):
+                outcome.result()
+        else:
+            self._receive(outcome.result())
+        submit = window.finish(key)
         self._changed.add(window)
         self._emit(TaskEnded(window.address, submit.stream, submit.flops))
-        if submit.stream == "combine":
-            self._receive(self._fetch(window, future))
-        self._retire_work(window)
-
-    def _fetch(self, window: Window, future: Future[Any]) -> Receipt:
-        """If the worker dies just now, Dask waits for ever to compute the receipt again there."""
-        while True:
-            try:
-                receipt: Receipt = future.result(timeout=30 if future.done() else _SURVEY_SECONDS)
-            except TimeoutError:
-                if window.address not in self.client.nthreads():
-                    raise WorkerUnavailableError from None
-            else:
-                return receipt
 
     def _receive(self, receipt: Receipt) -> None:
         porter = Porter(counts=receipt.counts)
-        for unit, partial, values in receipt.parcels:
-            with self.job.sink.writing(unit, partial, porter) as target:
+        for unit, depth, values in receipt.parcels:
+            with self.job.sink.writing(unit, depth, porter) as target:
                 target[...] = values
         self._emit(Counted(porter.counts))
 
@@ -139,10 +132,6 @@ class Executor:
         self._emit(Counted(porter.counts))
         self._finish(fold)
 
-    def _retire_work(self, window: Window) -> None:
-        for work in window.completed():
-            self._finish(work)
-
     def _finish(self, work: Work) -> None:
         if isinstance(work, Fold):
             units = [
@@ -150,20 +139,23 @@ class Executor:
                 for region in self.plan.combine_regions(work.patch)
                 for u in write_units(self.plan.out, region)
             ]
-            for partial in work.partials:
-                self.job.sink.discard(units, partial)
+            for depth in work.partials:
+                self.job.sink.discard(units, depth)
         self._backlog.finish(work)
 
-    def _survey(self) -> None:
+    def _present(self) -> set[str]:
         try:
             if self.client.status != "running":
                 raise OSError("the connection is closed")
-            present = self.client.nthreads()
+            return set(self.client.nthreads())
         except OSError as error:
             raise ClusterError(f"lost the scheduler: {error}") from error
+
+    def _survey(self) -> None:
+        present = self._present()
         for address in self._windows.keys() - present:
-            self._abandon(self._windows[address])
-        if self._backlog.has_work and (others := list(present.keys() - self._windows.keys())):
+            self._abandon(self._windows[address], reachable=False)
+        if self._backlog.has_work and (others := list(present - self._windows.keys())):
             self._recruit(survey(self.client, others))
         self._demand.adjust(self._backlog.has_work)
         if self._windows:
@@ -202,8 +194,10 @@ class Executor:
             )
             self._emit(WorkerJoined(offer.address, offer.slots))
 
-    def _abandon(self, window: Window) -> None:
-        self._dismiss([window])
+    def _abandon(self, window: Window, reachable: bool) -> None:
+        for work in window.completed():
+            self._finish(work)
+        self._dismiss([window], reachable)
         self._emit(WorkerLeft(window.address, sum(progress.flops for progress in window.in_hand)))
         for progress in window.in_hand:
             self._backlog.give_back(progress.work)
@@ -214,17 +208,18 @@ class Executor:
                     f"{window.address}. See their logs; if they ran out of memory, lower `memory`"
                 )
 
-    def _dismiss(self, windows: Sequence[Window]) -> None:
+    def _dismiss(self, windows: Sequence[Window], reachable: bool = True) -> None:
+        if not windows:
+            return
         tokens = {window.builder.token for window in windows}
         for window in windows:
             del self._windows[window.address]
             self._changed.discard(window)
             window.close()
-        if windows and self.client.status == "running":
-            with contextlib.suppress(OSError):
-                self.client.run(
-                    close_workspace, tokens, workers=[w.address for w in windows], on_error="ignore"
-                )
+        if reachable and self.client.status == "running":
+            addresses = [window.address for window in windows]
+            call = partial(self.client.run, close_workspace, tokens, workers=addresses, on_error="ignore")
+            concurrent.futures.wait([in_background(self.client, call)], timeout=_CLOSING_SECONDS)
         for token in tokens:
             LOCAL_JOBS.pop(token, None)
 

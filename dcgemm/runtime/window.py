@@ -4,6 +4,7 @@ Dask runs whatever it is given, and would read all of A before the first product
 to it in order, each only when its result fits in the plan's window beside the values that are still needed.
 """
 
+import concurrent.futures
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,10 +17,14 @@ from distributed import Client, Future
 
 from dcgemm.plan.memory import STEPS_IN_FLIGHT, chains
 from dcgemm.runtime.backlog import Work
+from dcgemm.runtime.cluster import in_background
 from dcgemm.runtime.graph import GraphBuilder, Instruction, Release, Send, Submit
+from dcgemm.runtime.tasks import Receipt
 from dcgemm.store.source import Porter, read_whole
 
 _AHEAD_OF_PRODUCTS = 1 << 40
+
+Outcome = Future[Any] | concurrent.futures.Future[Receipt]
 
 
 @dataclass
@@ -44,7 +49,7 @@ class Window:
         address: str,
         builder: GraphBuilder,
         opening: Task,
-        notify: Callable[[tuple["Window", Future[Any]]], None],
+        notify: Callable[[tuple["Window", Key, Outcome]], None],
     ) -> None:
         self.client, self.address, self.builder = client, address, builder
         self.in_hand: list[Progress] = []
@@ -108,7 +113,7 @@ class Window:
             for future in futures:
                 self._values[future.key].future = future
                 if future.key in self._watched:
-                    future.add_done_callback(lambda done: self._notify((self, done)))
+                    self._watch(future)
         # Only now, since the scheduler must hear of a value's users before it is told to let go of it.
         for value in self._droppable:
             if value.future:
@@ -137,6 +142,15 @@ class Window:
         for value in (*self._values.values(), *self._droppable):
             if value.future:
                 value.future.release()
+
+    def _watch(self, future: Future[Any]) -> None:
+        def ended(outcome: Outcome) -> None:
+            self._notify((self, future.key, outcome))
+
+        if self._watched[future.key][0].stream == "combine":
+            in_background(self.client, lambda: future).add_done_callback(ended)
+        else:  # its value stays on the worker
+            future.add_done_callback(ended)
 
     def _fits(self, instruction: Submit | Send) -> bool:
         if not self._watched:  # nothing would ever make room

@@ -19,6 +19,7 @@ from distributed import Worker, get_worker, secede
 
 from dcgemm.errors import DcgemmError, RunError
 from dcgemm.kernels.protocol import Cancellation
+from dcgemm.runtime import malloc
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.pool import Pool, mapped
 from dcgemm.store.source import Porter
@@ -56,6 +57,8 @@ class Workspace:
         self._counts: Counter[str] = Counter()
         self._running = 0
         self._changed = threading.Condition()
+        malloc.job_began()
+        self._relax_malloc = weakref.finalize(self, malloc.job_ended)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Dask copies a retiring worker's keys to another, and may spill any key.
@@ -106,6 +109,7 @@ class Workspace:
         self.pool.close()
         with self._changed:
             self._changed.wait_for(lambda: not self._running, timeout=3)
+        self._relax_malloc()
 
 
 def _porters(count: int) -> "queue.LifoQueue[Porter]":

@@ -4,6 +4,7 @@ import math
 import os
 from typing import Any
 
+from dcgemm.spec.options import Options
 from dcgemm.store.location import Location, is_url, local_path
 from dcgemm.store.marker import ATTRIBUTE, read_marker
 from dcgemm.store.metadata import array_from_document
@@ -11,14 +12,14 @@ from dcgemm.store.opening import find_array, is_unfinished, open_path
 from dcgemm.store.zarr_source import ZarrSource
 
 
-def describe(path: str, storage_options: dict[str, Any] | None) -> dict[str, Any]:
+def describe(path: str, options: Options) -> dict[str, Any]:
     if not is_url(path) and os.path.isfile(local_path(path)):
-        source, place = open_path("the array", path, "fill", None)
+        source, place = open_path("the array", path, options)
         return _basics(place, "npy", source.layout.shape, source.dtype)
-    location = Location.parse(path, storage_options)
+    location = Location.parse(path, options.storage_options)
     planned = (read_marker(location) or {}).get("array") if not location.exists("zarr.json") else None
     array = array_from_document(planned) if planned else find_array("the array", location)
-    stored = ZarrSource.at("the array", array, location, "fill")
+    stored = ZarrSource.at("the array", array, location, options)
     document = stored.document
     codecs = document.get("codecs") or [*(document.get("filters") or ()), document.get("compressor")]
     if array.shards:

@@ -6,6 +6,7 @@ from typing import Any
 import zarr
 
 from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError
+from dcgemm.spec.options import Options
 from dcgemm.store.file_source import open_npy
 from dcgemm.store.groups import node_type
 from dcgemm.store.location import Location, is_url, local_path, storage_errors
@@ -17,9 +18,7 @@ ZarrArray = zarr.Array
 ZarrGroup = zarr.Group
 
 
-def open_path(
-    name: str, path: str, missing: str, storage_options: dict[str, Any] | None
-) -> tuple[Source, str]:
+def open_path(name: str, path: str, options: Options) -> tuple[Source, str]:
     """A source, and where it is."""
     if not is_url(path) and os.path.isfile(file := local_path(path)):
         with storage_errors(f"{name}: opening {file}"):
@@ -29,7 +28,7 @@ def open_path(
                     "`dcgemm convert` turns raw binary into Zarr"
                 )
             return open_npy(name, file), file
-    source = open_zarr(name, find_array(name, Location.parse(path, storage_options)), missing)
+    source = open_zarr(name, find_array(name, Location.parse(path, options.storage_options)), options)
     return source, str(source.location)
 
 
@@ -38,8 +37,8 @@ def is_npy(path: str) -> bool:
         return file.read(6) == b"\x93NUMPY"
 
 
-def open_zarr(name: str, array: "zarr.Array[Any]", missing: str) -> ZarrSource:
-    source = ZarrSource.at(name, array, Location.of(array), missing)
+def open_zarr(name: str, array: "zarr.Array[Any]", options: Options) -> ZarrSource:
+    source = ZarrSource.at(name, array, Location.of(array), options)
     if is_unfinished(array):
         raise InputValueError(
             f"{name}: {source.location} is an output that was never finished. Compute it again"

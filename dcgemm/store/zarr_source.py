@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import zarr
 
 from dcgemm.errors import DamagedChunkError, InputNotFoundError, MissingChunkError
 from dcgemm.spec.arrays import Array, DType, Piece
+from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, cell_index, cells, in_cell, index, shape_of
 from dcgemm.store.codec import ABSENT, ArrayFormat, parse_format
@@ -22,7 +24,7 @@ from dcgemm.store.source import Porter
 
 T = TypeVar("T")
 
-_BYTES_PER_REQUEST, _MOST_CHUNKS_PER_REQUEST = 8 << 20, 32
+_MOST_READ_AHEAD, _MOST_CHUNKS_PER_REQUEST = 8 << 20, 32
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,13 @@ class ZarrSource:
     name: str
     array: "zarr.Array[Any]"
     location: Location
-    missing: str = "fill"
+    missing: str
+    read_ahead: int  # bytes to request at once from a distant store
 
     @classmethod
-    def at(cls, name: str, array: "zarr.Array[Any]", location: Location, missing: str) -> "ZarrSource":
-        return cls(name, relocated(array, location), location, missing)
+    def at(cls, name: str, array: "zarr.Array[Any]", location: Location, options: Options) -> "ZarrSource":
+        read_ahead = min(_MOST_READ_AHEAD, (options.memory or sys.maxsize) // 64)
+        return cls(name, relocated(array, location), location, options.missing, read_ahead)
 
     @functools.cached_property
     def document(self) -> Json:
@@ -59,7 +63,7 @@ class ZarrSource:
     def layout(self) -> Layout:
         chunk, table, local = self.format.chunk, self.format.index, self.location.folder is not None
         nbytes = math.prod(chunk.shape) * self.dtype.itemsize
-        together = 1 if local else max(1, min(_BYTES_PER_REQUEST // nbytes, _MOST_CHUNKS_PER_REQUEST))
+        together = 1 if local else max(1, min(self.read_ahead // nbytes, _MOST_CHUNKS_PER_REQUEST))
         fetched = 0 if local else 3 * together  # the last batch, this one, and the store's own copy
         return Layout(
             self.array.shape,
