@@ -47,11 +47,11 @@ def _run(steps: int, factor: float) -> float:
 
 
 def fma_peak(cores: int, dtype: str = "complex64") -> float:
-    """Flops per second of that many cores at once: the best of ten bursts."""
+    """Flops per second of that many cores at once: the best of twenty bursts."""
     _run(1, 0.5)
     best = float("inf")
     with ThreadPoolExecutor(cores) as pool:
-        for _ in range(10):
+        for _ in range(20):
             start = time.perf_counter()
             list(pool.map(_run, [_STEPS] * cores, [0.5] * cores))
             best = min(best, time.perf_counter() - start)

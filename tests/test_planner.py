@@ -219,7 +219,10 @@ def test_planned_reads_are_close_to_what_is_decoded(replay):
     read = sum(decoded(problem.operand(side), region) for side, region in replay.pads)
     if problem.c:
         read += sum(decoded(problem.c, region) for region, k, _ in replay.combines if not (k and k.start))
-    assert replay.plan.to_dict()["bytes_read"] == pytest.approx(read, rel=0.05)
+    planned = replay.plan.to_dict()["bytes_read"]
+    assert read <= 1.05 * planned
+    # Several workers read less when one of them happens to get patches that share an operand.
+    assert read >= (0.95 if len(replay.plan.fleet.slots) == 1 else 0.8) * planned
 
 
 @pytest.mark.parametrize("seed", SEEDS[:20])
@@ -235,14 +238,14 @@ def test_the_least_budget_that_a_refusal_names_works(seed):
 @pytest.mark.parametrize("seed", SEEDS[:5])
 def test_the_same_request_gives_the_same_plan(seed):
     plan = replayed(seed).plan
-    assert make_plan.__wrapped__(plan.problem, plan.out, plan.kernel, plan.fleet) == plan
+    assert make_plan(plan.problem, plan.out, plan.kernel, plan.fleet) == plan
 
 
 @pytest.mark.parametrize("slots", [(1, 1), (4, 1), (3, 2, 1), (8, 8, 2, 2, 1)])
 @pytest.mark.parametrize("patches", [1, 3, 7])
 def test_the_last_wave_is_shared_by_work(slots, patches):
     patch, depth, steps = (100, 100), 10, 1000
-    shape, tiling = (100 * patches, 100), Tiling(patch, patch, patch, depth, 1, Side.A, 1, 1)
+    shape, tiling = (100 * patches, 100), Tiling(patch, patch, patch, depth, 1, depth, Side.A, 1, 1)
     turns = list(assign(shape, depth * steps, tiling, steps, slots))
     assert_tiled([(*turn.share.patch, turn.share.depth) for turn in turns], whole((*shape, depth * steps)))
     for worker, count in enumerate(slots):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dcgemm.plan.tiling import Tiling
-from dcgemm.spec.region import Region, Shape, ceil_div, size_of
+from dcgemm.spec.region import Region, Shape, size_of
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,20 @@ def assign(
     The cut shares out the last wave by work instead of by patches, as Stream-K does. The run hands shares
     out in this order to whoever is really free, so the result does not depend on who that is.
     """
-    steps = max(1, ceil_div(depth, tiling.step_depth))
     fair = math.prod(shape) * max(depth, 1) / sum(slots)
     free = [(0.0, worker) for worker in range(len(slots))]
     for patch in tiling.patches(shape):
         done = 0
-        while done < steps:
+        while True:
             start, worker = free[0]
             pace = size_of(patch) / slots[worker] / fair
-            count = min(share_steps, steps - done)
+            length = share_steps * tiling.step_depth
             if len(slots) > 1:
-                count = max(1, min(count, math.ceil((1 - start) / (pace * tiling.step_depth) - 1e-6)))
-            span = range(depth)[done * tiling.step_depth : (done + count) * tiling.step_depth]
+                grains = math.ceil((1 - start) / (pace * tiling.grain) - 1e-6)
+                length = min(length, max(grains, 1) * tiling.grain)
+            span = range(depth)[done : done + length]
             stop = start + pace * max(len(span), 1)
             heapq.heapreplace(free, (stop, worker))
             yield Turn(Share(patch, span), worker, start, stop)
-            done += count
+            if (done := span.stop) == depth:
+                break

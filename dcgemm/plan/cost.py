@@ -14,8 +14,8 @@ from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import ceil_div
 from dcgemm.spec.resources import Fleet, KernelModel, Side
 
-_TASK_SECONDS = 3e-3  # of a worker's cores
-_SCHEDULER_SECONDS = 2.5e-3  # per task, one at a time for the whole cluster
+_TASK_SECONDS = 4e-3  # of a worker's cores
+_SCHEDULER_SECONDS = 2.1e-3  # per task, one at a time for the whole cluster
 _HOP_SECONDS = 8e-3  # from the end of a task to the start of one that waited for it
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 _FRESH_RATE = 3e9  # bytes per second of memory touched for the first time
@@ -59,9 +59,18 @@ class Cost:
     ramp: float  # to fill and drain the pipeline
     share_steps: int  # most steps before a partial sum is stored
 
-    @property
-    def seconds(self) -> float:
-        return self.steady + self.tail + self.ramp
+    def seconds(self, imbalance: float | None = None) -> float:
+        """`imbalance` is the last worker's time over the mean, if it is known better than `tail` guesses."""
+        working = self.steady + self.tail if imbalance is None else self.steady * imbalance
+        return _smooth_max(working, self.tasks * _SCHEDULER_SECONDS) + self.ramp
+
+
+def least_read(problem: Problem, memory: int) -> int:
+    """In bytes: the inputs once, or 2·M·N·K/√S elements for a budget of S elements if that is more."""
+    factors = (problem.a, problem.b) if problem.flops else ()
+    once = sum(math.prod(x.shape) * x.itemsize for x in (*factors, problem.c) if x)
+    elements = 2 * math.prod(problem.shape) * problem.depth / math.sqrt(memory / problem.dtype.itemsize)
+    return max(once, round(elements * min(problem.a.itemsize, problem.b.itemsize)))
 
 
 def share_steps(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, tiling: Tiling) -> int:
@@ -89,7 +98,8 @@ def cost(
     steps = max(1, ceil_div(problem.depth, tiling.step_depth))
     longest = share_steps(problem, out, kernel, fleet, tiling)
 
-    shares = min(patches * ceil_div(steps, longest) + len(fleet.slots) - 1, patches * steps)
+    grains = max(1, ceil_div(problem.depth, tiling.grain))
+    shares = min(patches * ceil_div(steps, longest) + len(fleet.slots) - 1, patches * grains)
     partials = 0 if shares == patches else min(shares, 2 * (shares - patches))
     # A partial sum is written, then read by the fold that writes the result.
     results = _written(problem, out, tiling)
@@ -107,13 +117,15 @@ def cost(
         bytes_read += addend.nbytes
     if not problem.depth:
         lanes = min(tiling.writers, STEPS_IN_FLIGHT * results.tasks / patches) * min(workers, patches)
-        seconds = combines.tasks * (_SCHEDULER_SECONDS + (combines.task_seconds + _HOP_SECONDS) / lanes)
+        seconds = combines.tasks * (combines.task_seconds + _HOP_SECONDS) / lanes
         counts = round(combines.tasks), blocks, round(bytes_read), round(results.nbytes)
         return Cost(*counts, combines.seconds, seconds, 0, _HOP_SECONDS, 1)
 
     a, b = (_padded(problem, kernel, tiling, side, len(fleet.slots)) for side in Side)
     pads = a + b
     products = blocks * ceil_div(problem.depth, tiling.depth)
+    if grains > steps:  # a cut inside a step makes two of it
+        products += (len(fleet.slots) - 1) * blocks // patches
     arithmetic = _product_seconds(problem, kernel, tiling)
     tasks = pads.tasks + products + combines.tasks
     work = arithmetic + pads.seconds + combines.seconds
@@ -126,7 +138,6 @@ def cost(
     passage = max(one_pad, reading) + product + 3 * _HOP_SECONDS + max(combines.task_seconds / steps, writing)
     step = _smooth_max(
         (work + tasks * _TASK_SECONDS) / all_steps / slots,
-        tasks / all_steps * min(workers, all_steps) * _SCHEDULER_SECONDS,
         passage / STEPS_IN_FLIGHT,
         reading,
         writing,
@@ -134,15 +145,27 @@ def cost(
         # With no product to spare, a slot waits for the scheduler after each.
         (product + _HOP_SECONDS) * chains(tiling) / slots if steps > 1 and chains(tiling) <= slots else 0,
     )
-    # Cores idle for about half of the first pad, the last product and the last combine.
-    alone = (one_pad + combines.task_seconds) / 2 + product
-    ramp = alone * (1 - 1 / slots) / 2 + (pads.waiting / pads.tasks + combines.waiting / combines.tasks)
-    ramp += 4 * _HOP_SECONDS + buffers / _FRESH_RATE / slots
+    # The first products wait for their pads, the last ends alone, and its combines follow it.
+    first_pads = min(2 * math.sqrt(slots), pads.tasks / min(workers, all_steps))
+    last_combines = min(slots / 2, results.tasks / patches)
+    ramp = _idle(pads, first_pads, tiling.readers, slots) + _idle(
+        combines, last_combines, tiling.writers, slots
+    )
+    ramp += product * (1 - 1 / slots) / 2 + 4 * _HOP_SECONDS + buffers / _FRESH_RATE / slots
     if partials:  # the last fold reads its partial sums one after another
         ramp += results.task_seconds * min(shares / patches, workers + 1) / 2 + 3 * _HOP_SECONDS
-    tail = 0.0 if len(fleet.slots) == 1 else step * max(0.5, 1 - all_steps / workers)
+    # Workers finish within a grain of each other, unless there are too few grains to go round.
+    grain = step * steps / grains
+    tail = 0.0 if len(fleet.slots) == 1 else grain * max(0.75, 1 - patches * grains / workers)
     counts = round(tasks), blocks, round(bytes_read + pads.nbytes), round(results.nbytes)
     return Cost(*counts, work, step * all_steps / workers, tail, ramp, longest)
+
+
+def _idle(transfer: Transfer, count: float, porters: int, slots: int) -> float:
+    """The seconds lost while nothing runs but `count` tasks of a transfer."""
+    busy, waiting = transfer.seconds / transfer.tasks, transfer.waiting / transfer.tasks
+    rounds = max(1, count / min(porters, slots))
+    return busy * (rounds - count / slots) + waiting * max(1, count / porters)
 
 
 def _smooth_max(*limits: float) -> float:

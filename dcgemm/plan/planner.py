@@ -10,7 +10,7 @@ from dask.utils import format_bytes, format_time
 
 from dcgemm.errors import InputValueError
 from dcgemm.plan.assignment import Turn, assign
-from dcgemm.plan.cost import Cost, cost
+from dcgemm.plan.cost import Cost, cost, least_read
 from dcgemm.plan.extents import output_chunks
 from dcgemm.plan.memory import Footprint
 from dcgemm.plan.search import Search
@@ -52,22 +52,8 @@ class Plan:
         """Simulated: the assignment, played out at the cost model's pace."""
         steps = max(1, ceil_div(self.problem.depth, self.tiling.step_depth))
         if self.patches * ceil_div(steps, self.cost.share_steps) > _MOST_SIMULATED:
-            return self.cost.seconds
-        return self.cost.steady * max((turn.stop for turn in self.turns()), default=0) + self.cost.ramp
-
-    @property
-    def bytes_read_bound(self) -> int:
-        """The inputs once, or 2·M·N·K/√S elements for a budget of S elements if that is more."""
-        problem = self.problem
-        factors = (problem.a, problem.b) if problem.flops else ()
-        once = sum(math.prod(x.shape) * x.itemsize for x in (*factors, problem.c) if x)
-        elements = (
-            2
-            * math.prod(problem.shape)
-            * problem.depth
-            / math.sqrt(self.fleet.memory / problem.dtype.itemsize)
-        )
-        return max(once, round(elements * min(problem.a.itemsize, problem.b.itemsize)))
+            return self.cost.seconds()
+        return self.cost.seconds(max((turn.stop for turn in self.turns()), default=0))
 
     def to_dict(self) -> dict[str, Any]:
         *batch, m, n = self.problem.shape
@@ -93,7 +79,7 @@ class Plan:
             "memory": self.fleet.memory + self.held,
             "peak_memory": self.memory.total + self.held,
             "bytes_read": self.cost.bytes_read,
-            "bytes_read_bound": self.bytes_read_bound,
+            "bytes_read_bound": least_read(self.problem, self.fleet.memory),
             "bytes_written": self.cost.bytes_written,
             "occupancy": min(1.0, self.cost.work / (sum(self.fleet.slots) * seconds)) if seconds else 0.0,
             "seconds": seconds,
@@ -132,7 +118,7 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
     if not math.prod(problem.shape):
         ones = (1,) * len(problem.shape)
         nothing = (
-            Tiling(ones, ones, ones, 1, 1, Side.A, 1, 1),
+            Tiling(ones, ones, ones, 1, 1, 1, Side.A, 1, 1),
             Footprint(0, 0, 0),
             Cost(0, 0, 0, 0, 0, 0, 0, 0, 1),
         )

@@ -5,22 +5,21 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from dcgemm.plan.cost import cost, share_steps
+from dcgemm.plan.cost import cost, least_read, share_steps
 from dcgemm.plan.extents import geometric, input_chunk, ladder
 from dcgemm.plan.memory import Footprint, footprint
 from dcgemm.plan.tiling import Tiling, subdivide
 from dcgemm.spec.problem import Layout, Problem
-from dcgemm.spec.region import ceil_div
+from dcgemm.spec.region import ceil_div, round_up
 from dcgemm.spec.resources import Fleet, KernelModel, Side
 
 Point = tuple[int, ...]
 """A rung on each ladder: the patch's extents, then depth, splits, blocks, readers, writers, kept, aligned."""
 
-# A trial takes about 0.1 ms, so planning costs some 3% of a short job and under a second of a long one.
-_TRIALS_PER_SECOND, _MOST_TRIALS = 300, 5000
-# Storage is shared, and often slower than the page cache that the rates assume. So between two tilings
-# of nearly the same speed, take the one that reads less.
-_READ_PENALTY = 0.5e-9
+# A trial takes about 0.1 ms, so planning costs about 1% of a short job, and half a second at most.
+_LEAST_TRIALS, _TRIALS_PER_SECOND, _MOST_TRIALS = 20, 60, 3000
+_WORTHWHILE = 1e-3  # of the time: smaller gains are not followed up
+_GRAINS_PER_STEP = 16
 
 
 class Search:
@@ -31,9 +30,11 @@ class Search:
         # A result in memory has no chunks, but patches much smaller than this are all overhead.
         granules = (*[1] * (self.axes - 2), 64, 64) if out.exact else out.unit
         depth_chunk = max(problem.a.unit[-1], problem.b.unit[-1])
+        self._depth_chunk = depth_chunk if depth_chunk > 1 else 256
+        self._least_read = least_read(problem, fleet.memory)
         self.ladders: list[list[int]] = [
             *(ladder(n, input_chunk(problem, axis), granules[axis]) for axis, n in enumerate(problem.shape)),
-            ladder(depth, depth_chunk if depth_chunk > 1 else 256, 1),
+            ladder(depth, self._depth_chunk, 1),
             list(geometric(2 * slots)),
             list(geometric(32 * slots)),
             list(geometric(4 * slots)),
@@ -42,6 +43,7 @@ class Search:
             list(Side),
         ]
         self.scores: dict[Point, float] = {}
+        self._trials = 0.0
 
     def smallest(self) -> Tiling:
         return self._tiling((0,) * len(self.ladders))
@@ -52,20 +54,28 @@ class Search:
 
     def best(self) -> Tiling:
         """The caller has made sure that the smallest tiling fits."""
-        for start in sorted({*self._starts(), (0,) * len(self.ladders)}, key=lambda p: (self._score(p), p)):
+        starts = sorted({*self._starts(), (0,) * len(self.ladders)}, key=lambda p: (self._score(p), p))
+        self._trials = len(starts) + min(
+            _LEAST_TRIALS + _TRIALS_PER_SECOND * self._score(starts[0]), _MOST_TRIALS
+        )
+        for start in starts:
             self._descend(start)
         return self._tiling(min(self.scores, key=self.scores.__getitem__))
 
     def _descend(self, point: Point) -> None:
         """Go on for as long as a move helps. Moves on two ladders trade one use of memory for another."""
-        while len(self.scores) < min(_TRIALS_PER_SECOND * min(self.scores.values()), _MOST_TRIALS):
-            for moves in (self._single_moves(point), self._double_moves(point)):
-                better = min(moves, key=self._score, default=point)
-                if self._score(better) < self._score(point):
-                    point = better
-                    break
-            else:
+        while self._may_go_on():
+            better = min(self._single_moves(point), key=self._score, default=point)
+            to_beat = self._score(point) * (1 - _WORTHWHILE)
+            if self._score(better) >= to_beat:
+                doubles = itertools.takewhile(lambda _: self._may_go_on(), self._double_moves(point))
+                better = next((move for move in doubles if self._score(move) < to_beat), point)
+            if better == point:
                 return
+            point = better
+
+    def _may_go_on(self) -> bool:
+        return len(self.scores) < self._trials
 
     def _single_moves(self, point: Point) -> Iterator[Point]:
         for which, by in itertools.product(range(len(point)), (-2, -1, 1, 2)):
@@ -119,7 +129,10 @@ class Search:
         )
         pad, block = subdivide(self.problem, self.kernel.tile, tuple(patch), blocks, Side(aligned))
         splits = max(1, min(splits, ceil_div(self.problem.depth, depth)))
-        return Tiling(tuple(patch), pad, block, depth, splits, Side(kept), readers, writers)
+        grain = step = depth * splits
+        if step < self.problem.depth and depth % self._depth_chunk == 0:
+            grain = round_up(ceil_div(step, _GRAINS_PER_STEP), self._depth_chunk)
+        return Tiling(tuple(patch), pad, block, depth, splits, grain, Side(kept), readers, writers)
 
     def _score(self, point: Point) -> float:
         if point not in self.scores:
@@ -128,5 +141,14 @@ class Search:
             self.scores[point] = math.inf
             if memory.total <= self.fleet.memory:
                 found = cost(self.problem, self.out, self.kernel, self.fleet, tiling, memory.total)
-                self.scores[point] = found.seconds + found.bytes_read * _READ_PENALTY / sum(self.fleet.slots)
+                self.scores[point] = found.seconds() * _read_penalty(found.bytes_read, self._least_read)
         return self.scores[point]
+
+
+def _read_penalty(bytes_read: int, least: int) -> float:
+    """Storage is shared, and often slower than the page cache that the rates assume.
+
+    So reading less is worth a little time, and staying within twice the lower bound is worth more.
+    """
+    doublings = math.log2(max(bytes_read, 1) / max(least, 1))
+    return 1 + 0.01 * max(doublings, 0) + 0.15 * max(doublings - 1, 0)

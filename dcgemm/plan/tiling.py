@@ -23,6 +23,7 @@ class Tiling:
     block: Shape  # whole tiles, except at the edge of a pad
     depth: int  # K per pad and product
     splits: int  # ranges of K that a step sums side by side
+    grain: int  # a patch may pass to another worker at any multiple of this along K
     kept: Side  # the operand that consecutive patches share
     readers: int  # pads that may run at once on a worker
     writers: int  # combines, likewise
