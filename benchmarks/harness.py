@@ -1,12 +1,14 @@
 """Makes operands, times contenders in turn, checks their results, and prints tables."""
 
 import gc
+import itertools
 import os
 import platform
 import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from dask.system import CPU_COUNT
 
 from benchmarks.cases import Case, Shape
 from dcgemm.kernels.cpu.target import host_target
-from dcgemm.spec.region import cells, index, shape_of, whole
+from dcgemm.spec.region import Region, cells, index, shape_of, whole
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,21 @@ class Bench:
                 compressors=codec,
                 overwrite=True,
             )
-            for seed, region in enumerate(cells(whole(shape), chunks)):
-                array[index(region)] = noise(shape_of(region), case.dtype, 2 * seed + (name == "b"))
+
+            def write(seed: int, region: Region, array: Any = array, odd: bool = name == "b") -> None:
+                array[index(region)] = noise(shape_of(region), case.dtype, 2 * seed + odd)
+
+            with ThreadPoolExecutor(CPU_COUNT) as pool:
+                list(pool.map(write, itertools.count(), cells(whole(shape), chunks)))
         os.sync()  # or the operands' write-back would run beside the first contender
         return Operands(case, *(str(self.folder / name) for name in ("a", "b", "out")))
+
+    def warm_page_cache(self) -> None:
+        """Some machines drop pages that have lain idle for a minute."""
+        for file in self.folder.glob("[ab]/**/*"):
+            if file.is_file():
+                with file.open("rb") as source, open(os.devnull, "wb") as sink:
+                    shutil.copyfileobj(source, sink, 1 << 20)
 
     def race(
         self,
@@ -75,6 +88,7 @@ class Bench:
         times: dict[str, list[float]] = {name: [] for name in contenders}
         for repeat in range(repeats or self.repeats):
             for name, run in contenders.items():
+                self.warm_page_cache()
                 gc.collect()
                 start = time.perf_counter()
                 result = run()

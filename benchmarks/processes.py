@@ -82,6 +82,7 @@ def memory(bench: Bench) -> None:
         operands = bench.stored(case)
         job = ["gemm", operands.a, operands.b, operands.out, "--memory", case.memory]
         plan = json.loads(_python("-m", "dcgemm", *job, "--dry-run", "--json"))
+        bench.warm_page_cache()
         report = _measured(["gemm", small.a, small.b, small.out, "--overwrite"], job)
         shutil.rmtree(operands.out)
         data = 8 * (plan["m"] * plan["k"] + plan["k"] * plan["n"] + plan["m"] * plan["n"]) / 2**30

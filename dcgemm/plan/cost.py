@@ -217,11 +217,11 @@ def _read(layout: Layout, cuts: list[tuple[int, int, int]]) -> Transfer:
     tasks, units = 1, 1.0
     for (length, patch, piece), unit in zip(cuts, layout.unit, strict=True):
         count, patches = pieces(length, patch, piece), ceil_div(length, patch)
-        # A cut inside a chunk has it read twice.
-        inside = patches - 1 - (length - 1) // math.lcm(patch, unit)
-        on_edges = math.gcd(piece, unit) / unit * (1 - inside / patches)
+        # A cut inside a chunk has it read twice. In a patch that starts inside one, nearly all cuts are.
+        aligned, common = 1 + (length - 1) // math.lcm(patch, unit), math.lcm(piece, unit)
+        on_edges = aligned + (pieces(length, patch, common) - patches) * aligned / patches
         tasks *= count
-        units *= ceil_div(length, unit) + inside + (count - patches) * (1 - on_edges)
+        units *= ceil_div(length, unit) + count - on_edges
     nbytes = layout.itemsize * (math.prod(layout.shape) if layout.exact else units * math.prod(layout.unit))
     requests = max(tasks, units / layout.units_per_request)
     return Transfer(

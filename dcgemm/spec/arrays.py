@@ -15,7 +15,7 @@ Piece = tuple[Region, Array]
 """A region and its values. The array may be reused as soon as the next piece is asked for."""
 
 Allocate = Callable[[Shape, DType], Array]
-"""Like `numpy.empty`. All large buffers come from one, so that the runtime can bound and reuse them."""
+"""Like `numpy.empty`, aligned to 16 bytes. Large buffers come from one, so that they can be bounded."""
 
 COMPUTE_TYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 

@@ -70,7 +70,7 @@ class CpuBackend:
             tile.shape,
             self.dtype.itemsize,
             flop_rate=flops_per_cycle * CLOCK,
-            pack_rate=6e9,
+            pack_rate=8e9,
             depth_panel=_DEPTH_PANEL,
             scratch=_CONVERTED_BYTES,
         )
