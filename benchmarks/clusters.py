@@ -7,12 +7,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
+from threadpoolctl import threadpool_limits
 
 from benchmarks import peers
 from benchmarks.cases import cube
-from benchmarks.harness import Bench, heading, row
+from benchmarks.harness import Bench, heading, noise, row
 from benchmarks.peak import fma_peak
 from benchmarks.stores import Ours
 
@@ -75,5 +77,17 @@ def scaling(bench: Bench) -> None:
             f"{rate / CPU_COUNT / one:.1%}",
             *busy,
         )
-    shared = fma_peak(CPU_COUNT) / fma_peak(1) / CPU_COUNT
-    print(f"\nThe FMA peak of all {CPU_COUNT} cores is {shared:.1%} of {CPU_COUNT} × one core's.")
+    print(
+        f"\nOn all cores, OpenBLAS in RAM reaches {_blas_scaling(bench):.1%} of cores × one core's rate,",
+        end="",
+    )
+    print(f" and the FMA peak {fma_peak(CPU_COUNT) / fma_peak(1) / CPU_COUNT:.1%}.")
+
+
+def _blas_scaling(bench: Bench) -> float:
+    """Shows how far the cores are independent: hyperthreads share their arithmetic, and all share a clock."""
+    large = noise((8192 // bench.shrink,) * 2, "complex64")
+    small = np.ascontiguousarray(large[::3, ::3])
+    alone = threadpool_limits.wrap(limits=1)(lambda: small @ small)
+    times = bench.race({"one": alone, "all": lambda: large @ large})
+    return (len(large) / len(small)) ** 3 * times["one"] / times["all"] / CPU_COUNT

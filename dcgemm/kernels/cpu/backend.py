@@ -88,13 +88,12 @@ class CpuBackend:
         depth_panels, panel_depth = self.model.depth_panels(depth)
         layout = (*batch, depth_panels, ceil_div(rows, width), panel_depth, planes_of(self.dtype) * width)
         data = allocate(layout, np.finfo(self.dtype).dtype)
-        if rows % width:
-            data[..., -1, :, :] = 0  # cropped in the end, but stale denormals would slow the arithmetic
         kernel = pack_kernel(width, self.dtype)
         for region, values in self._converted(pieces):
             target = data[index(region[:-2])]
+            place = region[-2].start, region[-1].start, -rows % width if region[-2].stop == rows else 0
             for stack in _stacks(values.shape[:-2]):
-                kernel(values[stack], target[stack], region[-2].start, region[-1].start, conjugate)
+                kernel(values[stack], target[stack], *place, conjugate)
         return Panels(data, width, rows, depth)
 
     def multiply(
