@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -13,12 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
+import distributed
 import numpy as np
 import psutil
 import pytest
 import zarr
 from dask.utils import key_split
-from distributed import Client, LocalCluster, WorkerPlugin, get_task_stream
+from distributed import Client, LocalCluster, Status, WorkerPlugin, get_task_stream
 from distributed.comm import tcp
 from zarr.storage import LocalStore, WrapperStore
 
@@ -373,6 +375,7 @@ def test_waiting_for_a_worker_ends_at_the_timeout(matrices, tmp_path):
 
 
 UNGUARDED_SCRIPT = """
+import itertools
 import json
 import dask, distributed, numpy, psutil
 import dcgemm
@@ -394,3 +397,51 @@ def test_the_embedded_cluster_needs_no_main_guard_and_keeps_to_itself(tmp_path):
     seen = json.loads(done.stdout)
     assert (seen["total"], seen["default"]) == (5, None)
     assert set(seen["hosts"]) <= {"127.0.0.1"}
+
+
+def test_a_worker_may_leave_while_blocks_are_sent_to_it(monkeypatch):
+    a, b = random((900, 900), seed=1), random((900, 900), seed=2)
+    with started(2) as client:
+        scatter, calls = client.scatter, itertools.count()
+
+        def scatter_after_a_retirement(data, workers, **options):
+            if next(calls) == 5:
+                client.retire_workers(workers)
+            return scatter(data, workers=workers, **options)
+
+        monkeypatch.setattr(client, "scatter", scatter_after_a_retirement)
+        assert_product(dcgemm.gemm(a, b, client=client, memory="16MiB"), a, b)
+        assert len(client.nthreads()) == 1
+
+
+def test_a_paused_worker_does_not_count_as_one(single):
+    def set_status(status, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = False  # or its monitor would resume it
+        dask_worker.status = status
+
+    single.run(set_status, Status.paused)
+    try:
+        with raises(ConnectionError, "no usable worker"):
+            dcgemm.gemm([1], [1], client=single, timeout=1)
+    finally:
+        single.run(set_status, Status.running)
+
+
+def test_a_task_may_run_a_product_on_its_own_worker(single):
+    def task():
+        return dcgemm.gemm([1, 2], [3, 4], client=distributed.get_client()).array
+
+    assert single.submit(task).result(timeout=120) == 11
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_process_starts_its_own_embedded_cluster():
+    script = """
+import multiprocessing, dcgemm
+def square(x):
+    return float(dcgemm.gemm([x], [x]).array)
+square(1)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.map_async(square, [3]).get(60))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[9.0]\n"

@@ -192,3 +192,30 @@ def test_the_output_may_not_be_the_store_behind_a_lazy_operand(tmp_path):
     with raises(ValueError, "inside a"):
         dcgemm.gemm(da.from_zarr(tmp_path / "a"), B.T, tmp_path / "a", overwrite=True)
     assert snapshot(tmp_path) == before
+
+
+def test_an_inlined_store_is_protected_too(tmp_path):
+    dcgemm.gemm(A, B, tmp_path / "a")
+    with raises(ValueError, "inside a"):
+        dcgemm.gemm(da.from_zarr(tmp_path / "a", inline_array=True), B.T, tmp_path / "a", overwrite=True)
+
+
+def test_axes_that_have_changed_places_are_refused():
+    a = xr.DataArray(np.ones((2, 2, 3, 3)), dims=("time", "channel", "i", "k"))
+    b = xr.DataArray(np.ones((2, 2, 3, 3)), dims=("time", "channel", "k", "j"))
+    with raises(ValueError, "'channel' and 'time' in opposite order"):
+        dcgemm.gemm(a, b.transpose("channel", "time", ...))
+    with raises(ValueError, "'i' and 'j' in opposite order"):
+        dcgemm.gemm(a, b, c=dcgemm.gemm(a, b).to_xarray().transpose(..., "j", "i"), beta=1)
+
+
+def test_coordinates_that_cannot_be_stored_are_refused_before_the_run(tmp_path):
+    stacked = xr.DataArray(np.ones((2, 2, 3)), {"x": [0, 1], "y": [5, 6], "k": range(3)}).stack(xy=("x", "y"))
+    with raises(ValueError, "cannot all be stored"):
+        dcgemm.gemm(np.ones((3, 3)), stacked, tmp_path / "g.zarr/out")
+    assert snapshot(tmp_path) == {}
+
+
+def test_dask_chunks_beyond_the_budget_are_refused():
+    with raises(ValueError, "chunks of 128.00 MiB"):
+        dcgemm.gemm(da.ones((4096, 4096), chunks=-1), np.ones(4096), memory="64MiB")

@@ -1,6 +1,9 @@
 """Where results go, what is said about them, and what is refused."""
 
+import asyncio
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -351,3 +354,45 @@ def test_a_mistake_is_named_before_anything_is_touched(tmp_path, out, keywords, 
     with raises(error, match):
         dcgemm.gemm(A, B, **{"out": out, "overwrite": True, **keywords})
     assert snapshot(tmp_path) == before
+
+
+def test_a_run_that_was_replaced_cannot_write_into_the_new_output(tmp_path):
+    reading, may_go_on = threading.Event(), threading.Event()
+
+    class Held(WrapperStore):
+        async def get(self, key, *arguments, **keywords):
+            if key.startswith("c/"):
+                reading.set()
+                await asyncio.to_thread(may_go_on.wait, 60)
+            return await super().get(key, *arguments, **keywords)
+
+    ones, out = np.ones((4, 4)), tmp_path / "out"
+    slow = stored(Held(LocalStore(tmp_path / "a")), ones)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(dcgemm.gemm, slow, ones, out)
+        assert reading.wait(60)
+        dcgemm.gemm(ones, ones, out, alpha=2, overwrite=True)
+        finished = snapshot(out)
+        may_go_on.set()
+        with raises(OSError, "another run"):
+            first.result()
+    assert snapshot(out) == finished
+
+
+def test_a_handle_of_an_array_that_was_replaced_is_refused(tmp_path):
+    values, eye = np.arange(16.0).reshape(4, 4), np.eye(4)
+    old = dcgemm.gemm(values, eye, tmp_path / "out", chunks=(2, 4))
+    dcgemm.gemm(values, eye, tmp_path / "out", chunks=(4, 2), overwrite=True)
+    with raises(ValueError, "a: .* Open it again"):
+        dcgemm.gemm(old, eye)
+    with raises(ValueError, "out: .* Open it again"):
+        dcgemm.gemm(eye, eye, old.array)
+
+
+def test_what_would_silently_mean_something_else_is_refused(tmp_path):
+    with raises(ValueError, "scale_factor"):
+        dcgemm.gemm(stored(tmp_path / "a", [[3]], attributes={"scale_factor": 0.5}), [1])
+    with raises(ValueError, "not a .npy"):
+        dcgemm.gemm([1], [1], tmp_path / "out.npy")
+    with raises(ValueError, "alpha is too large for float32"):
+        dcgemm.gemm([1], [1], alpha=1e39, dtype="float32")

@@ -37,7 +37,7 @@ def plan(
     memory: int,
     dtype: str,
     chunk: int,
-    gflops: int | None,
+    gflops: float | None,
     as_json: bool,
 ) -> None:
     m, n, k = shape

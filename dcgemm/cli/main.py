@@ -1,6 +1,7 @@
 """Parses the command line. Nothing heavy is imported until a command runs, so that `--help` is quick."""
 
 import argparse
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"dcgemm: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("dcgemm: interrupted; the output is unfinished", file=sys.stderr)
+        print("dcgemm: interrupted", file=sys.stderr)
         return 130
     return 0
 
@@ -66,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--chunk", type=_typed(count), default=1024, metavar="N", help="inputs have N x N chunks"
     )
-    plan.add_argument("--gflops", type=_typed(count), metavar="RATE", help="of one core, if you know it")
+    plan.add_argument("--gflops", type=_typed(_rate), metavar="RATE", help="of one core, if you know it")
 
     info = command("info", "show an array's shape, type and chunks, and how it was made", ("path", operand))
     _add_options(info, "storage_options")
@@ -100,6 +101,12 @@ def _number(text: str) -> complex:
         return complex(text.replace(" ", ""))
     except ValueError:
         raise ValueError("expected a number such as 2, 1e-3 or 0.7-0.9j") from None
+
+
+def _rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError("expected a positive number")
+    return float(text)
 
 
 def _typed(check: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from dask.utils import format_bytes
 
 from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError
 from dcgemm.ops.labels import AxisLabel, name_axes
+from dcgemm.ops.operands import require_numbers
 from dcgemm.plan.extents import choose_chunks
-from dcgemm.plan.memory import Footprint
+from dcgemm.plan.memory import Footprint, budget_error
 from dcgemm.runtime.pool import mapped
 from dcgemm.runtime.progress import bar
 from dcgemm.spec.options import Options
@@ -42,8 +42,7 @@ def convert(path: str, out: str, raw: RawFormat, options: Options) -> Any:
         raise InputNotFoundError(f"there is no file at {file}")
     with storage_errors(f"opening {file}"):
         source = _open(file, raw)
-    if source.dtype.kind not in "biufc":
-        raise InputTypeError(f"{file} holds {source.dtype}, not numbers")
+    require_numbers(file, source.dtype)
     shape, dtype = source.layout.shape, source.dtype.newbyteorder("=")
 
     output = open_output(out, options)
@@ -59,10 +58,7 @@ def convert(path: str, out: str, raw: RawFormat, options: Options) -> Any:
     chunks = choose_chunks(shape, dtype.itemsize, memory, (1,) * len(shape))
     layout = output.layout(contents, chunks)
     if (needed := Footprint(0, 0, layout.scratch + source.layout.scratch).total) > memory:
-        raise InputValueError(
-            f"a memory budget of {format_bytes(memory)} is too small for units of {layout.unit}. "
-            f'The least that works is memory="{math.ceil(needed / 2**20)}MiB"'
-        )
+        raise budget_error(memory, needed, f"out is stored in units of {layout.unit}")
     porter, nbytes = Porter(mapped), math.prod(shape) * dtype.itemsize
     with output.writing(contents, chunks) as sink, bar(nbytes, "B", options.progress) as advance:
         for unit in cells(whole(shape), layout.unit):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from dcgemm.errors import InputValueError
-from dcgemm.ops.labels import AxisLabel, Labels, matched
-from dcgemm.ops.operands import Input, open_input, result_dtype, scalar
+from dcgemm.ops.labels import AxisLabel, Labels, matched, refuse_swapped
+from dcgemm.ops.operands import Input, check_in_range, open_input, result_dtype, scalar
 from dcgemm.ops.product import Product, run_product
 from dcgemm.ops.result import Result
 from dcgemm.runtime.report import Tally
@@ -66,6 +66,8 @@ def gemm(
 
     read = [*(given if alpha else ()), *([addend] if addend and beta else ())]
     dtype = result_dtype(read, [alpha, beta], parsed.dtype)
+    check_in_range("alpha", alpha, dtype)
+    check_in_range("beta", beta, dtype)
     labels = _labels(left, right, addend if beta else None, shape)
     provenance = {
         "operation": "gemm",
@@ -98,6 +100,7 @@ def _oriented(operand: Input, side: Side, op: str, ndim: int) -> Input:
 
 def _labels(a: Input, b: Input, c: Input | None, shape: tuple[int, ...]) -> Labels:
     matched("the axis that is summed over", a.labels[-1], b.labels[-1])
+    refuse_swapped("a and b", a.labels[:-2], b.labels[:-2])
     batch = []
     for axis, length in enumerate(shape[:-2]):
         first, second = (
@@ -105,11 +108,10 @@ def _labels(a: Input, b: Input, c: Input | None, shape: tuple[int, ...]) -> Labe
         )
         batch.append(matched(f"batch axis {axis}", first, second))
     labels = (*batch, a.labels[-2], b.labels[-2])
-    return (
-        tuple(matched("c and the product", *pair) for pair in zip(labels, c.labels, strict=True))
-        if c
-        else labels
-    )
+    if c is None:
+        return labels
+    refuse_swapped("c and the product", labels, c.labels)
+    return tuple(matched("c and the product", *pair) for pair in zip(labels, c.labels, strict=True))
 
 
 def _text(value: complex) -> str:

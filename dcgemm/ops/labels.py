@@ -19,6 +19,8 @@ class AxisLabel:
 
 Labels = tuple[AxisLabel, ...]
 
+MATRIX_AXES = "row", "column"
+
 
 def labels_of(array: Any) -> Labels:
     """Of an xarray.DataArray. Coordinates that span several axes have no place in a product."""
@@ -49,6 +51,15 @@ def matched(what: str, first: AxisLabel, second: AxisLabel) -> AxisLabel:
         if not any(np.array_equal(variable.values, known.values) for known in first.others.values())
     }
     return AxisLabel(first.name or second.name, index, {**new, **first.others})
+
+
+def refuse_swapped(what: str, first: Labels, second: Labels) -> None:
+    """Axes are paired by position, which cannot be meant if two of them have changed places."""
+    pairs = {(x.name, y.name) for x, y in zip(first, second, strict=True) if x.name and y.name}
+    for x, y in sorted(pairs):
+        # Our own names for the last two axes say nothing of what they hold.
+        if x != y and (y, x) in pairs and not f"{x}".endswith(MATRIX_AXES):
+            raise InputValueError(f"{what} have the axes {x!r} and {y!r} in opposite order. Transpose one")
 
 
 def name_axes(labels: Labels, defaults: Sequence[str], dims: Sequence[str] | None) -> tuple[str, ...]:

@@ -1,10 +1,12 @@
 """Turns whatever the caller passed into a source."""
 
+import cmath
 import os
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
+import dask
 import numpy as np
 
 from dcgemm.errors import InputTypeError, InputValueError
@@ -20,6 +22,8 @@ from dcgemm.store.location import Location, local_path
 from dcgemm.store.opening import ZarrArray, ZarrGroup, open_path, open_zarr
 from dcgemm.store.source import AxesView, Source
 from dcgemm.store.zarr_source import ZarrSource
+
+_LAZY_CHUNK = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -60,16 +64,20 @@ def open_input(name: str, given: Any, options: Options, out: Location | None) ->
         given = given.array
     if _is_instance(given, "xarray", "DataArray"):
         # Touching the data of one that is still on disk would load all of it.
-        data = given.data if given.chunks or given.variable._in_memory else given.chunk("auto").data
-        return replace(open_input(name, data, options, out), stored_labels=labels_of(given))
+        if not given.chunks and not given.variable._in_memory:
+            with dask.config.set(
+                {"array.chunk-size": min(_LAZY_CHUNK, (options.memory or sys.maxsize) // 32)}
+            ):
+                given = given.chunk("auto")
+        return replace(open_input(name, given.data, options, out), stored_labels=labels_of(given))
+    if isinstance(getattr(given, "_meta", given), np.ma.MaskedArray):
+        raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass it filled with 0")
     if _is_instance(given, "dask.array", "Array"):
-        staging = Staging.plan(name, given, out, options)
-        return Input(
-            name, staging.source, None, (AxisLabel(),) * given.ndim, tuple(range(given.ndim)), staging=staging
-        )
+        require_numbers(name, given.dtype)
+        staging, unnamed = Staging.plan(name, given, out, options), (AxisLabel(),) * given.ndim
+        return Input(name, staging.source, None, unnamed, tuple(range(given.ndim)), staging=staging)
     source, place = _open(name, given, options)
-    if source.dtype.kind not in "biufc":
-        raise InputTypeError(f"{name} holds {source.dtype}, not numbers")
+    require_numbers(name, source.dtype)
     ndim = len(source.layout.shape)
     names = source.dimension_names if isinstance(source, ZarrSource) else [None] * ndim
     return Input(name, source, place, tuple(map(AxisLabel, names)), tuple(range(ndim)))
@@ -81,8 +89,6 @@ def _open(name: str, given: Any, options: Options) -> tuple[Source, str | None]:
     if isinstance(given, ZarrArray):
         source = open_zarr(name, given, options)
         return source, str(source.location)
-    if isinstance(given, np.ma.MaskedArray):
-        raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass {name}.filled(0)")
     if isinstance(given, np.ndarray | np.generic | list | tuple | int | float | complex):
         try:
             values = given if isinstance(given, np.memmap) else np.asarray(given)
@@ -98,6 +104,11 @@ def _open(name: str, given: Any, options: Options) -> tuple[Source, str | None]:
     raise InputTypeError(f"{name} is a {type(given).__module__}.{type(given).__name__}. {hint}")
 
 
+def require_numbers(name: str, dtype: DType) -> None:
+    if dtype.kind not in "biufc":
+        raise InputTypeError(f"{name} holds {dtype}, not numbers")
+
+
 def _is_instance(value: Any, module: str, name: str) -> bool:
     """Without importing the module: if the caller has not, this is not one of its objects."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
@@ -110,6 +121,11 @@ def scalar(name: str, value: Any) -> complex:
         return complex(value)
     except (TypeError, ValueError, OverflowError):
         raise InputTypeError(f"{name} must be a number, not {value!r:.60}") from None
+
+
+def check_in_range(name: str, value: complex, dtype: DType) -> None:
+    if cmath.isfinite(value) and max(abs(value.real), abs(value.imag)) > float(np.finfo(dtype).max):
+        raise InputValueError(f"{name} is too large for {dtype} arithmetic. Pass a wider dtype")
 
 
 def result_dtype(read: list[Input], scalars: list[complex], wanted: Any) -> DType:

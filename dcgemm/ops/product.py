@@ -1,6 +1,7 @@
 """The path that every product takes: survey the workers, plan, begin the output, run, finish it."""
 
 import contextlib
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,11 @@ from dask.utils import format_bytes
 
 from dcgemm.errors import InputValueError
 from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.ops.labels import Labels, coordinates, name_axes
+from dcgemm.ops.labels import MATRIX_AXES, Labels, coordinates, name_axes
 from dcgemm.ops.operands import Input
 from dcgemm.ops.result import Result
-from dcgemm.plan.planner import plan_with_chunks
+from dcgemm.plan.cost import least_read
+from dcgemm.plan.planner import Plan, plan_with_chunks
 from dcgemm.runtime.cluster import connect
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.job import Job, Operand
@@ -78,6 +80,7 @@ def run_product(product: Product, output: Output, options: Options, tally: Tally
         if options.dry_run:
             return Result(None, None, plan, contents.dims, contents.coordinates)
 
+        _warn_of_rereading(plan)
         for operand in read:
             if operand.staging:
                 stack.enter_context(operand.staging.staged(client))
@@ -99,7 +102,7 @@ def run_product(product: Product, output: Output, options: Options, tally: Tally
 
 
 def _contents(product: Product, output: Output, options: Options) -> Contents:
-    unnamed = (*(f"batch_{axis}" for axis in range(len(product.shape) - 2)), "row", "column")
+    unnamed = (*(f"batch_{axis}" for axis in range(len(product.shape) - 2)), *MATRIX_AXES)
     labels = product.stored(product.labels)
     dims = name_axes(labels, [output.axis_prefix + name for name in product.stored(unnamed)], options.dims)
     operands = {operand.name: operand.describe() for operand in product.inputs}
@@ -110,6 +113,15 @@ def _contents(product: Product, output: Output, options: Options) -> Contents:
         "operands": operands,
     }
     return Contents(product.stored(product.shape), product.dtype, dims, coordinates(labels, dims), provenance)
+
+
+def _warn_of_rereading(plan: Plan) -> None:
+    read, least = plan.cost.bytes_read, least_read(plan.problem, plan.fleet.memory)
+    if read > max(8 * least, 16 << 30):
+        logging.getLogger("dcgemm").warning(
+            f"This product will decode {format_bytes(read)}, {read // least} times what it must, because its "
+            "operands' chunks do not suit its budget. Squarer chunks or more memory would make it faster"
+        )
 
 
 def _held_by_worker(result_bytes: int, fleet: Fleet) -> int:

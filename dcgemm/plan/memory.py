@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from dask.utils import format_bytes
+
+from dcgemm.errors import InputValueError
 from dcgemm.plan.tiling import Tiling, padded, pieces
 from dcgemm.spec.problem import Layout, Problem
-from dcgemm.spec.region import shape_of, whole
+from dcgemm.spec.region import ceil_div, shape_of, whole
 from dcgemm.spec.resources import Fleet, KernelModel, Side
 
 STEPS_IN_FLIGHT = 2
@@ -30,6 +33,13 @@ class Footprint:
     @property
     def total(self) -> int:
         return _RESERVE + math.ceil((self.buffers + self.scratch) * (1 + _RESERVE_SHARE))
+
+
+def budget_error(budget: int, least: int, cause: str) -> InputValueError:
+    return InputValueError(
+        f"a memory budget of {format_bytes(budget)} is too small: {cause}. The least that works is "
+        f'memory="{ceil_div(least, 1 << 20)}MiB", if each worker has that much to give'
+    )
 
 
 def chains(tiling: Tiling) -> int:

@@ -12,7 +12,7 @@ from dcgemm.errors import InputValueError
 from dcgemm.plan.assignment import Turn, assign
 from dcgemm.plan.cost import Cost, cost, least_read
 from dcgemm.plan.extents import output_chunks
-from dcgemm.plan.memory import Footprint
+from dcgemm.plan.memory import Footprint, budget_error
 from dcgemm.plan.search import Search
 from dcgemm.plan.tiling import Tiling, divide, pieces
 from dcgemm.spec.problem import Layout, Problem
@@ -126,11 +126,7 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
     search = Search(problem, out, kernel, fleet)
     least = search.footprint(search.smallest()).total
     if least > fleet.memory:
-        raise InputValueError(
-            f"a memory budget of {format_bytes(budget)} per worker is too small: "
-            f"{_largest_need(problem, out, held)}. The least that works is "
-            f'memory="{ceil_div(least + held, 1 << 20)}MiB", if the workers have that much to give'
-        )
+        raise budget_error(budget, least + held, _largest_need(problem, out, held))
     tiling = search.best()
     memory = search.footprint(tiling)
     return Plan(

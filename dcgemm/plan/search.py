@@ -151,4 +151,4 @@ def _read_penalty(bytes_read: int, least: int) -> float:
     So reading less is worth a little time, and staying within twice the lower bound is worth more.
     """
     doublings = math.log2(max(bytes_read, 1) / max(least, 1))
-    return 1 + 0.01 * max(doublings, 0) + 0.15 * max(doublings - 1, 0)
+    return 1 + 0.01 * max(doublings, 0) + 0.4 * max(doublings - 1, 0)

@@ -13,10 +13,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import dask
+import distributed.utils
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, rejoin, secede
 from distributed.comm import inproc
 from distributed.deploy.cluster import Cluster
+from distributed.threadpoolexecutor import thread_state
 
 from dcgemm.errors import ClusterError, InputTypeError, InputValueError
 from dcgemm.spec.options import Options
@@ -38,6 +40,15 @@ _starting = threading.Lock()
 
 @contextlib.contextmanager
 def connect(options: Options) -> Iterator[Client]:
+    with _client(options) as client, contextlib.ExitStack() as stack:
+        if getattr(thread_state, "proceed", False):  # in a task, whose slot the job may need
+            secede()
+            stack.callback(rejoin)
+        yield client
+
+
+@contextlib.contextmanager
+def _client(options: Options) -> Iterator[Client]:
     given = options.client
     if given is None:
         yield (None if options.threads else _current_client()) or embedded_client(
@@ -87,11 +98,23 @@ def _current_client() -> Client | None:
 
 def embedded_client(threads: int) -> Client:
     with _starting:
-        return _embedded_client(threads, os.getpid())
+        return _embedded_client(threads)
+
+
+def _forget_parents_threads() -> None:
+    global _starting
+    _starting = threading.Lock()
+    _embedded_client.cache_clear()
+    # Dask's one thread for loading graphs did not survive the fork, and it never starts another.
+    distributed.utils._offload_executor = concurrent.futures.ThreadPoolExecutor(1, "Dask-Offload")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_threads)
 
 
 @functools.cache
-def _embedded_client(threads: int, process: int) -> Client:
+def _embedded_client(threads: int) -> Client:
     """A scheduler and one worker in this process, so that scripts need no main guard.
 
     They talk through queues. A TCP port, even on loopback, would let any user of the machine run code as us.
@@ -112,7 +135,7 @@ def _embedded_client(threads: int, process: int) -> Client:
             silence_logs=logging.ERROR,
         )
         client = Client(cluster, set_as_default=False)
-    atexit.register(_close, client, cluster, process)
+    atexit.register(_close, client, cluster, os.getpid())
     return client
 
 

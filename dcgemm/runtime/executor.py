@@ -6,7 +6,7 @@ import pickle
 import queue
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from dask.task_spec import Task
@@ -67,10 +67,11 @@ class Executor:
             self._dismiss(list(self._windows.values()))
 
     def _feed(self) -> None:
-        for window in self._changed:
-            window.advance()
-            for work in window.completed():
-                self._finish(work)
+        for window in list(self._changed):
+            with self._dealing_with(window):
+                window.advance()
+                for work in window.completed():
+                    self._finish(work)
         # One piece of work each in turn, so that the first worker does not take it all.
         while self._backlog.has_work and (hungry := [w for w in self._windows.values() if w.wants_work]):
             for window in sorted(hungry, key=lambda w: len(w.in_hand)):
@@ -80,8 +81,9 @@ class Executor:
                 if isinstance(work, Fold) and self.plan.out.resident:
                     self._fold_here(work)
                 else:
-                    window.take(work)
                     self._changed.add(window)
+                    with self._dealing_with(window):
+                        window.take(work)
         for window in self._changed:
             window.flush()
         self._changed = set()
@@ -96,16 +98,21 @@ class Executor:
             while True:
                 ended.append(self._ended.get_nowait())
         for window, key, outcome in ended:
-            if self._windows.get(window.address) is not window:
-                continue
-            try:
-                self._account(window, key, outcome)
-            except (WorkerUnavailableError, KilledWorker, concurrent.futures.CancelledError):
-                self._abandon(window, reachable=window.address in self._present())
-            except DcgemmError:
-                raise
-            except Exception as error:
-                raise ComputeError(f"a task failed on worker {window.address}: {error!r}") from error
+            if self._windows.get(window.address) is window:
+                with self._dealing_with(window):
+                    self._account(window, key, outcome)
+
+    @contextlib.contextmanager
+    def _dealing_with(self, window: Window) -> Iterator[None]:
+        """The loss of the worker is ridden out. Any other failure ends the run."""
+        try:
+            yield
+        except (WorkerUnavailableError, KilledWorker, concurrent.futures.CancelledError):
+            self._abandon(window, reachable=window.address in self._present())
+        except DcgemmError:
+            raise
+        except Exception as error:
+            raise ComputeError(f"a task failed on worker {window.address}: {error!r}") from error
 
     def _account(self, window: Window, key: Key, outcome: Outcome) -> None:
         if isinstance(outcome, Future):
@@ -167,10 +174,10 @@ class Executor:
         plan = self.plan
         for offer in offers:
             needed = plan.memory.total
-            if offer.memory_limit and needed > offer.capacity:
+            if not offer.running or (offer.memory_limit and needed > offer.capacity):
                 continue
             self._last_usable = time.monotonic()  # a worker that another job holds is worth waiting for
-            if not offer.running or not has_room(offer.reserved, needed, offer.capacity):
+            if not has_room(offer.reserved, needed, offer.capacity):
                 continue
             # Fresh for each window, since Dask returns the old result for a key that it knows.
             # The leading digit keeps the token out of the stream's name.

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from dask.utils import format_bytes
 from distributed import Client
 
-from dcgemm.errors import ComputeError, InputNotFoundError, InputTypeError, InputValueError
+from dcgemm.errors import ComputeError, InputNotFoundError, InputValueError
 from dcgemm.plan.extents import choose_chunks
 from dcgemm.runtime.survey import survey
 from dcgemm.spec.options import Options
@@ -31,8 +32,14 @@ class Staging:
             raise InputValueError(
                 f"{name} is a Dask array of unknown shape. Call {name}.compute_chunk_sizes() first"
             )
-        if array.dtype.kind not in "biufc":
-            raise InputTypeError(f"{name} holds {array.dtype}, not numbers")
+        if (
+            options.memory
+            and (chunk := math.prod(array.chunksize) * array.dtype.itemsize) > options.memory / 2
+        ):
+            raise InputValueError(
+                f"{name} is a Dask array in chunks of {format_bytes(chunk)}, too large for a memory "
+                f"budget of {format_bytes(options.memory)}. Make it in smaller chunks, or raise memory"
+            )
         # No larger than its own chunks, so that storing one needs few of them at once.
         largest = tuple(max(extent, 1) for extent in array.chunksize)
         chunks = choose_chunks(largest, array.dtype.itemsize, options.memory or _ANY_BUDGET, largest)
@@ -43,9 +50,11 @@ class Staging:
     @property
     def origins(self) -> tuple[str, ...]:
         """Where the Zarr arrays are that it was opened from, as far as its graph shows."""
-        layers = (layer for name, layer in self.array.dask.layers.items() if name.startswith("original-"))
-        found = (place_behind(getattr(node, "value", node)) for layer in layers for node in layer.values())
-        return tuple(filter(None, found))
+        held: list[Any] = []
+        for name, layer in self.array.dask.layers.items():
+            held += layer.values() if name.startswith("original-") else ()
+            held += (argument for argument, _ in getattr(layer, "indices", ()))  # inline_array=True
+        return tuple(filter(None, (place_behind(getattr(item, "value", item)) for item in held)))
 
     @contextlib.contextmanager
     def staged(self, client: Client) -> Iterator[None]:
@@ -56,7 +65,9 @@ class Staging:
                 raise InputNotFoundError(f"{error}, and name a folder on it as scratch") from None
             try:
                 if self.array.size:
-                    stores = self.array.rechunk(target.chunks).store(target, lock=False, compute=False)
+                    stores = self.array.rechunk(self.source.layout.unit).store(
+                        target, lock=False, compute=False
+                    )
                     client.compute(stores, sync=True)
             except Exception as error:
                 raise ComputeError(

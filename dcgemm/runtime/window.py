@@ -20,6 +20,7 @@ from dcgemm.runtime.backlog import Work
 from dcgemm.runtime.cluster import in_background
 from dcgemm.runtime.graph import GraphBuilder, Instruction, Release, Send, Submit
 from dcgemm.runtime.tasks import Receipt
+from dcgemm.runtime.workspace import WorkerUnavailableError
 from dcgemm.store.source import Porter, read_whole
 
 _AHEAD_OF_PRODUCTS = 1 << 40
@@ -176,7 +177,10 @@ class Window:
 
     def _send(self, send: Send) -> None:
         block = read_whole(send.source, send.region, Porter())
-        futures = self.client.scatter({send.key: block}, workers=[self.address])
+        try:
+            futures = self.client.scatter({send.key: block}, workers=[self.address], timeout=1)
+        except (KeyError, OSError) as error:  # the scheduler does not know the worker, or cannot reach it
+            raise WorkerUnavailableError from error
         self._values[send.key] = _Value(send.nbytes, future=futures[send.key])
         self._bytes += send.nbytes
 

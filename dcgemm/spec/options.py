@@ -8,6 +8,7 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from fractions import Fraction
 from typing import Any
 
 from dcgemm.errors import InputTypeError, InputValueError
@@ -29,10 +30,13 @@ def size_in_bytes(value: Any) -> int:
 
 
 def count(value: Any) -> int:
-    number = int(value) if isinstance(value, str) else operator.index(value)
-    if number < 1:
-        raise ValueError("expected at least 1")
-    return number
+    try:
+        number = Fraction(value if isinstance(value, str) else operator.index(value))  # reads "1e6" exactly
+    except (ValueError, ZeroDivisionError):
+        number = Fraction(0)
+    if number < 1 or number.denominator != 1:
+        raise ValueError("expected a whole number, at least 1")
+    return int(number)
 
 
 def _items(value: Any) -> list[Any]:

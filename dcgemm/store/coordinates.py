@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from dcgemm.errors import OutputExistsError
+from dcgemm.errors import InputValueError, OutputExistsError
 from dcgemm.store.groups import node_type
 from dcgemm.store.location import Location
 
@@ -46,15 +46,29 @@ def check_fits_group(
                 raise OutputExistsError(f"out: {group} already has a different {name!r}. {remedy}")
 
 
-def write_coordinates(group: Location, coordinates: Coordinates) -> None:
-    if new := {name: given for name, given in coordinates.items() if node_type(group.child(name)) is None}:
-        import xarray
+def encode_coordinates(coordinates: Coordinates) -> dict[str, bytes]:
+    """Their keys and values in a group. Done before the run, since it can fail."""
+    if not coordinates:
+        return {}
+    import xarray
 
-        # Through a store of its own, since xarray would rewrite the group's metadata.
-        documents: dict[str, Any] = {}
+    documents: dict[str, Any] = {}
+    try:
         with warnings.catch_warnings(action="ignore"):  # that strings are not in the v3 standard yet
-            xarray.Dataset(coords=new).to_zarr(
-                zarr.storage.MemoryStore(documents), zarr_format=3, consolidated=False
-            )
-        for key in sorted(documents.keys() - {"zarr.json"}):  # each one's chunks before its metadata
-            group.set(key, documents[key].to_bytes())
+            store = zarr.storage.MemoryStore(documents)
+            xarray.Dataset(coords=coordinates).to_zarr(store, zarr_format=3, consolidated=False)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise InputValueError(
+            f"the coordinates {', '.join(coordinates)} cannot all be stored in Zarr: {error}. "
+            "Drop those that cannot, or reset a stacked index"
+        ) from None
+    return {key: value.to_bytes() for key, value in documents.items() if key != "zarr.json"}
+
+
+def write_coordinates(group: Location, encoded: Mapping[str, bytes]) -> None:
+    """Those that the group has already were found equal, and stay as they are."""
+    names = {key.partition("/")[0] for key in encoded}
+    new = {name for name in names if node_type(group.child(name)) is None}
+    for key in sorted(encoded):  # each one's chunks before its metadata
+        if key.partition("/")[0] in new:
+            group.set(key, encoded[key])

@@ -25,7 +25,7 @@ def describe(path: str, options: Options) -> dict[str, Any]:
     if array.shards:
         codecs = codecs[-1].get("configuration", {}).get("codecs", codecs)
     return _basics(str(location), f"Zarr v{document['zarr_format']}", array.shape, stored.dtype) | {
-        "finished": not planned and not is_unfinished(array),
+        "finished": not planned and not is_unfinished(array.attrs),
         "chunks": list(stored.layout.unit),
         "shards": array.shards and list(array.shards),
         "codecs": [codec.get("name") or codec["id"] for codec in codecs if codec],

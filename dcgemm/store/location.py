@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ def is_url(path: str) -> bool:
 
 def local_path(path: str) -> str:
     """Absolute, since workers may run in another directory."""
+    if "\0" in path:
+        raise InputValueError(f"{path!r} is not a path")
     return os.path.realpath(os.path.expanduser(path.removeprefix("file://")))
 
 
@@ -150,19 +153,24 @@ class Location:
     def exists(self, key: str) -> bool:
         return (self.folder / key).is_file() if self.folder else sync(self.store.exists(self._full(key)))
 
-    def set(self, key: str, *parts: bytes | memoryview) -> None:
-        """Readers see the old value or all of the new one, whenever the writer is killed."""
+    def set(self, key: str, *parts: bytes | memoryview, via: str | None = None) -> None:
+        """Readers see the old value or all of the new one, whenever the writer is killed.
+
+        A file is first written in the folder `via`, so whoever removes that folder ends all such writes.
+        """
         if not self.folder:
             sync(
                 self.store.set(self._full(key), default_buffer_prototype().buffer.from_bytes(b"".join(parts)))
             )
             return
         path = self.folder / key
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # as Zarr names them
+        if via is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = (self.folder / via if via else path.parent) / f"{uuid.uuid4().hex}.partial"
         try:
             with unfinished.open("wb") as file:
                 file.writelines(parts)
+            path.parent.mkdir(parents=True, exist_ok=True)
             unfinished.replace(path)
         except BaseException:
             unfinished.unlink(missing_ok=True)
@@ -197,7 +205,11 @@ class Location:
             sync(delete_all(keys[start : start + 64]))
 
     def delete_folder(self, key: str) -> None:
-        sync(self.store.delete_dir(self._full(key)))
+        if not self.folder:
+            sync(self.store.delete_dir(self._full(key)))
+        elif (path := self.folder / key).exists():
+            # Moved first, so that a late writer cannot add to it.
+            shutil.rmtree(path.rename(path.with_name(f"{path.name}-{uuid.uuid4().hex}")))
 
     def _full(self, key: str) -> str:
         return f"{self.path}/{key}" if self.path else key

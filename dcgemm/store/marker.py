@@ -5,6 +5,7 @@ The marker exists while an output is unfinished. The attribute says how a finish
 
 from typing import Any
 
+from dcgemm.errors import StorageError
 from dcgemm.store.location import Location, storage_errors
 
 FORMAT = 1
@@ -13,8 +14,18 @@ RUN_FOLDER = ".dcgemm"
 MARKER = f"{RUN_FOLDER}/run.json"
 
 
-def write_marker(location: Location, run: str, description: dict[str, Any]) -> None:
+def begin_run(location: Location, run: str, description: dict[str, Any]) -> None:
+    """Take the location over. An earlier run that is still alive fails at its next write."""
     location.set_json(MARKER, {"format": FORMAT, "run": run, **description})
+    if location.folder:
+        for other in (location.folder / RUN_FOLDER).glob("*/"):
+            location.delete_folder(f"{RUN_FOLDER}/{other.name}")
+        (location.folder / RUN_FOLDER / run).mkdir()
+
+
+def check_run(location: Location, run: str) -> None:
+    if (read_marker(location) or {}).get("run") != run:
+        raise StorageError(f"out: {location} is missing, or another run has taken it over")
 
 
 def read_marker(location: Location) -> dict[str, Any] | None:

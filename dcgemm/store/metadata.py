@@ -10,11 +10,11 @@ from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
-from dcgemm.errors import InputValueError
+from dcgemm.errors import InputNotFoundError, InputValueError
 from dcgemm.spec.arrays import DType
 from dcgemm.spec.options import Options
 from dcgemm.spec.region import Region, Shape, cell_index
-from dcgemm.store.location import Location
+from dcgemm.store.location import Location, storage_errors
 
 Json = dict[str, Any]
 
@@ -86,6 +86,22 @@ def metadata_document(array: "zarr.Array[Any]") -> Json:
     documents = array.metadata.to_buffer_dict(default_buffer_prototype())
     document: Json = json.loads(documents[metadata_key(array)].to_bytes())
     return document
+
+
+def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> Json:
+    """Raise unless the store still holds what a handle describes. Returns the stored attributes."""
+
+    def essentials(document: Json) -> Json:
+        return {key: value for key, value in document.items() if key not in ("attributes", "dimension_names")}
+
+    with storage_errors(f"{name}: opening {location}"):
+        stored = location.get_json(metadata_key(array))
+        if stored is None:
+            raise InputNotFoundError(f"{name}: {location} is missing")
+        if essentials(metadata_document(array_from_document(stored))) != essentials(metadata_document(array)):
+            raise InputValueError(f"{name}: {location} is not the array that was opened. Open it again")
+        v3 = array.metadata.zarr_format == 3
+        return (stored.get("attributes") if v3 else location.get_json(".zattrs")) or {}
 
 
 def stored_unit(name: str, array: "zarr.Array[Any]") -> Shape:

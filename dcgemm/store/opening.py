@@ -1,6 +1,7 @@
 """Turns paths and Zarr arrays into sources, and says what is wrong with those that are not usable."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import zarr
@@ -11,6 +12,7 @@ from dcgemm.store.file_source import open_npy
 from dcgemm.store.groups import node_type
 from dcgemm.store.location import Location, is_url, local_path, storage_errors
 from dcgemm.store.marker import ATTRIBUTE, read_marker
+from dcgemm.store.metadata import check_current
 from dcgemm.store.source import Source
 from dcgemm.store.zarr_source import ZarrSource
 
@@ -38,12 +40,20 @@ def is_npy(path: str) -> bool:
 
 
 def open_zarr(name: str, array: "zarr.Array[Any]", options: Options) -> ZarrSource:
-    source = ZarrSource.at(name, array, Location.of(array), options)
-    if is_unfinished(array):
+    location = Location.of(array)
+    attributes = check_current(name, array, location)
+    if is_unfinished(attributes):
+        raise _never_finished(name, location)
+    if attributes.get("scale_factor", 1) != 1 or attributes.get("add_offset", 0) != 0:
         raise InputValueError(
-            f"{name}: {source.location} is an output that was never finished. Compute it again"
+            f"{name}: {location} has a scale_factor or add_offset, so its stored numbers are not its values. "
+            "Open it with xarray, and pass that"
         )
-    return source
+    return ZarrSource.at(name, array, location, options)
+
+
+def _never_finished(name: str, location: Location) -> InputValueError:
+    return InputValueError(f"{name}: {location} is an output that was never finished. Compute it again")
 
 
 def place_behind(wrapper: Any) -> str | None:
@@ -53,8 +63,8 @@ def place_behind(wrapper: Any) -> str | None:
     return str(Location.of(wrapper)) if isinstance(wrapper, zarr.Array) else None
 
 
-def is_unfinished(array: "zarr.Array[Any]") -> bool:
-    record = array.attrs.get(ATTRIBUTE)
+def is_unfinished(attributes: Mapping[str, Any]) -> bool:
+    record = attributes.get(ATTRIBUTE)
     return isinstance(record, dict) and bool(record.get("unfinished"))
 
 
@@ -69,9 +79,7 @@ def find_array(name: str, location: Location) -> "zarr.Array[Any]":
             return zarr.open_array(location.store, path=location.path, mode="r")
         except FileNotFoundError:
             if read_marker(location):
-                raise InputValueError(
-                    f"{name}: {location} is an output that was never finished. Compute it again"
-                ) from None
+                raise _never_finished(name, location) from None
             raise InputNotFoundError(f"{name}: there is no Zarr array or .npy file at {location}") from None
         except (ValueError, TypeError, KeyError) as error:
             raise InputValueError(f"{name}: the metadata of {location} cannot be read: {error}") from None

@@ -19,11 +19,11 @@ from dcgemm.spec.arrays import Array, DType
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Shape
-from dcgemm.store.coordinates import Coordinates, check_fits_group, write_coordinates
+from dcgemm.store.coordinates import Coordinates, check_fits_group, encode_coordinates, write_coordinates
 from dcgemm.store.groups import check_surroundings, enclosing_groups, ensure_groups, refresh_consolidated
 from dcgemm.store.location import Location, overlap, storage_errors
-from dcgemm.store.marker import ATTRIBUTE, FORMAT, RUN_FOLDER, write_marker
-from dcgemm.store.metadata import Json, describe_array, metadata_document, relocated
+from dcgemm.store.marker import ATTRIBUTE, FORMAT, RUN_FOLDER, begin_run
+from dcgemm.store.metadata import Json, check_current, describe_array, metadata_document, relocated
 from dcgemm.store.replacing import check_vacant, delete_array
 from dcgemm.store.sink import ArraySink, Sink, memory_layout
 from dcgemm.store.zarr_sink import ZarrSink
@@ -69,6 +69,8 @@ def open_output(out: Any, options: Options) -> Output:
     if isinstance(out, str | os.PathLike):
         if not os.fspath(out).strip():
             raise InputValueError("out is an empty path")
+        if os.fspath(out).endswith(".npy"):
+            raise InputValueError(f"out ({out}) would be a Zarr folder, not a .npy file. Name it *.zarr")
         return NewArray(Location.parse(os.fspath(out), options.storage_options), options)
     if out is not None and not isinstance(out, zarr.Array):
         raise InputTypeError(f"out must be a path, a URL or a zarr.Array, not {type(out).__name__}")
@@ -113,6 +115,7 @@ class NewArray:
 
     def __init__(self, location: Location, options: Options) -> None:
         self.location, self._options, self._run = location, options, uuid.uuid4().hex
+        self._coordinates: dict[str, bytes] = {}
 
     @functools.cached_property
     def _groups(self) -> list[Location]:
@@ -130,6 +133,7 @@ class NewArray:
             for group in self._groups[:1]:
                 sizes = dict(zip(contents.dims or (), contents.shape, strict=False))
                 check_fits_group(group, self.location.name, sizes, contents.coordinates)
+                self._coordinates = encode_coordinates(contents.coordinates)
 
     def held_bytes(self, contents: Contents) -> int:
         return 0
@@ -150,7 +154,7 @@ class NewArray:
                 self.location, self._options.overwrite
             )  # again: workers may have taken long
             ensure_groups(groups)
-            write_marker(self.location, self._run, {"array": document})
+            begin_run(self.location, self._run, {"array": document})
             if occupied:
                 delete_array(self.location)
                 refresh_consolidated(groups)
@@ -158,7 +162,7 @@ class NewArray:
         with storage_errors(f"out: finishing {self.location}"):
             sink.check()
             for group in groups[:1]:
-                write_coordinates(group, contents.coordinates)
+                write_coordinates(group, self._coordinates)
             self.location.set_json("zarr.json", document)
             self.location.delete_folder(RUN_FOLDER)
             refresh_consolidated(groups)
@@ -186,6 +190,7 @@ class ExistingArray:
             raise InputValueError(
                 f"out: {self.location} is read-only or cannot replace chunks. Open it with mode='r+'"
             )
+        check_current("out", array, self.location)
         if array.shape != contents.shape:
             raise InputValueError(f"out has shape {array.shape}, but the result has shape {contents.shape}")
         if stored.kind not in "fc" or not np.can_cast(contents.dtype, stored, "same_kind"):
@@ -204,7 +209,7 @@ class ExistingArray:
         sink, record = self._sink(contents), {"format": FORMAT, **contents.provenance}
         with storage_errors(f"out: marking {self.location}"):
             self._record(record | {"unfinished": True})
-            write_marker(self.location, self._run, {})
+            begin_run(self.location, self._run, {})
         yield sink
         with storage_errors(f"out: finishing {self.location}"):
             sink.check()

@@ -4,16 +4,19 @@ import contextlib
 import tempfile
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import zarr
 from zarr.codecs import Crc32cCodec
 
-from dcgemm.spec.arrays import DType
+from dcgemm.spec.arrays import Array, DType
 from dcgemm.spec.options import Options
 from dcgemm.spec.region import Shape
 from dcgemm.store.groups import beside
 from dcgemm.store.location import Location, storage_errors
+from dcgemm.store.marker import begin_run
+from dcgemm.store.source import Porter
+from dcgemm.store.zarr_sink import ZarrSink
 from dcgemm.store.zarr_source import ZarrSource
 
 
@@ -30,12 +33,25 @@ def describe_scratch(name: str, location: Location, shape: Shape, dtype: DType, 
     return ZarrSource.at(name, template, location, Options(missing="error"))
 
 
+@dataclass(frozen=True)
+class StoreTarget:
+    """What `dask.array.store` writes whole chunks to."""
+
+    sink: ZarrSink
+
+    def __setitem__(self, slices: tuple[slice, ...], values: Array) -> None:
+        with self.sink.writing(tuple(range(s.start, s.stop) for s in slices), None, Porter()) as target:
+            target[...] = values
+
+
 @contextlib.contextmanager
-def created(source: ZarrSource) -> Iterator["zarr.Array[Any]"]:
+def created(source: ZarrSource) -> Iterator[StoreTarget]:
+    run = uuid.uuid4().hex
     try:
         with storage_errors(f"{source.name}: staging in {source.location}"):
+            begin_run(source.location, run, {})
             source.location.set_json("zarr.json", source.document)
-        yield source.array
+        yield StoreTarget(ZarrSink(source.array, source.location, source.dtype, run))
     finally:
         with storage_errors(f"{source.name}: removing {source.location}"):
             source.location.delete_folder("")

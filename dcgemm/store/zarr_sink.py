@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.storage import MemoryStore
 
 from dcgemm.errors import StorageError
 from dcgemm.spec.arrays import Array, DType
@@ -16,8 +17,8 @@ from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, index, shape_of, whole
 from dcgemm.store.codec import BYTE, ZARR_COPIES, ChunkFormat, checksum, parse_format
 from dcgemm.store.location import ALL, Location, storage_errors
-from dcgemm.store.marker import RUN_FOLDER, read_marker
-from dcgemm.store.metadata import chunk_key, metadata_document, stored_unit
+from dcgemm.store.marker import RUN_FOLDER, check_run
+from dcgemm.store.metadata import chunk_key, metadata_document, relocated, stored_unit
 from dcgemm.store.sink import Partial
 from dcgemm.store.source import Porter
 
@@ -56,11 +57,7 @@ class ZarrSink:
         )
 
     def check(self) -> None:
-        marker = read_marker(self.location)
-        if marker is None:
-            raise StorageError(f"out: {self.location} is missing")
-        if marker["run"] != self.run:
-            raise StorageError(f"out: another run has taken over {self.location}")
+        check_run(self.location, self.run)
 
     @contextlib.contextmanager
     def writing(self, unit: Region, partial: Partial, porter: Porter) -> Iterator[Array]:
@@ -72,16 +69,16 @@ class ZarrSink:
             stored[...] = self.array.fill_value or 0
         yield stored[index(whole(shape))]
         data = stored.reshape(-1).view(BYTE)
-        with storage_errors(f"out: writing {self.location}"):
-            if partial is not None:
-                self.location.set(self._partial_key(unit, partial), data.data, checksum(data))
-                return
-            if self.plain:
-                self.location.set(
-                    chunk_key(self.array, unit), data.data, checksum(data) if self.plain.checksummed else b""
-                )
-            else:
-                self.array[index(unit)] = stored
+        if partial is not None:
+            self._put(self._partial_key(unit, partial), data.data, checksum(data))
+            return
+        key = chunk_key(self.array, unit)
+        if self.plain:
+            self._put(key, data.data, checksum(data) if self.plain.checksummed else b"")
+        else:
+            encoded: dict[str, Any] = {}
+            relocated(self.array, Location(MemoryStore(encoded)))[index(unit)] = stored
+            self._put(key, encoded[key].as_numpy_array().data)
         porter.counts["bytes_written"] += math.prod(self.layout.unit) * self.layout.itemsize
 
     def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array:
@@ -99,6 +96,11 @@ class ZarrSink:
     def discard(self, units: Iterable[Region], partial: range) -> None:
         with storage_errors(f"out: tidying {self.location}"):
             self.location.delete([self._partial_key(unit, partial) for unit in units])
+
+    def _put(self, key: str, *parts: bytes | memoryview) -> None:
+        self.check()
+        with storage_errors(f"out: writing {self.location}"):
+            self.location.set(key, *parts, via=f"{RUN_FOLDER}/{self.run}")
 
     def _partial_key(self, unit: Region, partial: range) -> str:
         corner = "_".join(str(span.start) for span in unit)

@@ -12,14 +12,21 @@ from typing import Any, TypeVar
 import numpy as np
 import zarr
 
-from dcgemm.errors import DamagedChunkError, InputNotFoundError, MissingChunkError
+from dcgemm.errors import DamagedChunkError, MissingChunkError
 from dcgemm.spec.arrays import Array, DType, Piece
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, cell_index, cells, in_cell, index, shape_of
 from dcgemm.store.codec import ABSENT, ArrayFormat, parse_format
 from dcgemm.store.location import ALL, Location, storage_errors
-from dcgemm.store.metadata import Json, chunk_key, metadata_document, metadata_key, relocated, stored_unit
+from dcgemm.store.metadata import (
+    Json,
+    check_current,
+    chunk_key,
+    metadata_document,
+    relocated,
+    stored_unit,
+)
 from dcgemm.store.source import Porter
 
 T = TypeVar("T")
@@ -78,10 +85,7 @@ class ZarrSource:
         )
 
     def check(self) -> None:
-        with storage_errors(f"{self.name}: opening {self.location}"):
-            found = self.location.get_json(metadata_key(self.array))
-        if found is None or tuple(found.get("shape", [None])) != self.array.shape:
-            raise InputNotFoundError(f"{self.name}: {self.location} is missing or is another array")
+        check_current(self.name, self.array, self.location)
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         chunk, absent_before = self.format.chunk, porter.counts["absent_chunks"]
