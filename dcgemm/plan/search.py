@@ -40,7 +40,7 @@ class Search:
             list(geometric(4 * slots)),
             list(geometric(2 * slots)),
             list(Side),
-            list(Side),
+            list(Side) if self.axes > 2 else [Side.A],
         ]
         self.scores: dict[Point, float] = {}
         self._trials = 0.0
@@ -82,7 +82,7 @@ class Search:
             yield from self._moved(point, which, by)
 
     def _double_moves(self, point: Point) -> Iterator[Point]:
-        for first, second in itertools.combinations(range(len(point)), 2):
+        for first, second in itertools.combinations(range(self.axes + 4), 2):
             for by_first, by_second in itertools.product((-1, 1), repeat=2):
                 for halfway in self._moved(point, first, by_first):
                     yield from self._moved(halfway, second, by_second)
@@ -106,8 +106,11 @@ class Search:
                 matrices //= length
             # Enough of K for products of a fifth of a second.
             long_enough = max(256, round(0.05 * self.kernel.flop_rate * slots / area))
+            # Or as much as fits, when two steps' pads take a third of the memory.
+            deepest = self.fleet.memory // (6 * self.kernel.itemsize * (rows + columns) * math.prod(extents))
             for k, rows_, columns_, kept in (
                 (long_enough, rows, columns, Side.A),
+                (deepest, rows, columns, Side.A),
                 (depth, m, area // m, Side.A),
                 (depth, area // n, n, Side.B),
             ):

@@ -9,7 +9,7 @@ import numpy as np
 from dcgemm.kernels.cpu.pack import pack_kernel
 from dcgemm.kernels.cpu.product import product_kernel
 from dcgemm.kernels.cpu.target import Target
-from dcgemm.kernels.cpu.tile import CLOCK, Tile, choose_tile, planes_of
+from dcgemm.kernels.cpu.tile import Tile, choose_tile, planes_of
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.spec.arrays import Allocate, Array, DType, Piece, flops_per_term
 from dcgemm.spec.region import Region, Shape, ceil_div, cells, index, leading, within
@@ -69,7 +69,7 @@ class CpuBackend:
             f"4M on {self.target.name}",
             tile.shape,
             self.dtype.itemsize,
-            flop_rate=flops_per_cycle * CLOCK,
+            flop_rate=flops_per_cycle * self.target.clock,
             pack_rate=8e9,
             depth_panel=_DEPTH_PANEL,
             scratch=_CONVERTED_BYTES,

@@ -12,13 +12,14 @@ class Target:
     vector_bytes: int
     registers: int
     cache_bytes: int  # of packed B to keep in L2: about half of what processors of this kind have
+    clock: float  # Hz, typical under this load: the planner's estimate of speed
     name: str
 
 
-AVX512 = Target(64, 32, 512 << 10, "AVX-512")
-AVX2 = Target(32, 16, 256 << 10, "AVX2")
-NEON = Target(16, 32, 512 << 10, "NEON")
-SSE2 = Target(16, 16, 128 << 10, "SSE2")
+AVX512 = Target(64, 32, 512 << 10, 2.2e9, "AVX-512")
+AVX2 = Target(32, 16, 256 << 10, 2.9e9, "AVX2")
+NEON = Target(16, 32, 512 << 10, 2.9e9, "NEON")
+SSE2 = Target(16, 16, 128 << 10, 1.5e9, "SSE2")
 
 _WIDE_SQUARE = """
 define void @square(ptr %p) {

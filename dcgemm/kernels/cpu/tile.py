@@ -8,7 +8,6 @@ from dcgemm.kernels.cpu.target import Target
 from dcgemm.spec.arrays import DType
 from dcgemm.spec.region import ceil_div
 
-CLOCK = 3e9  # nominal, in Hz
 _FMA_PORTS = _LOAD_PORTS = 2
 _FMA_LATENCY = 4
 _BYTES_PER_CYCLE = 2  # moved to or from memory
@@ -67,7 +66,7 @@ def choose_tile(target: Target, dtype: DType, batch: int, m: int, n: int, k: int
         padded_m, padded_n = down * tile_m, across * tile_n
         moved = (padded_m + padded_n) * k + padded_m * padded_n * (3 if tile.transposed else 1)
         cycles = down * across * k * tile.cycles(planes) + moved * dtype.itemsize / _BYTES_PER_CYCLE
-        return batch * cycles / CLOCK
+        return batch * cycles / target.clock
 
     standard = standard_tile(target, dtype)
     if seconds(standard) < 0.02:
