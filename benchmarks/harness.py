@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,8 @@ class Bench:
                 start = time.perf_counter()
                 result = run()
                 times[name].append(time.perf_counter() - start)
+                if times[name][-1] > 10:  # a sign of life, and of the spread
+                    print(f"{name}: {times[name][-1]:.2f} s", file=sys.stderr, flush=True)
                 if check and not repeat:
                     check(result)
                 del result

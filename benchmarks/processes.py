@@ -15,7 +15,7 @@ from benchmarks.harness import Bench, heading, noise, row
 
 # Runs the command line twice, and reports what the second run adds to the process that the first warmed up.
 _MEASURED = """
-import contextlib, io, json, pathlib, sys
+import contextlib, io, json, pathlib, sys, time
 from dcgemm.cli.main import main
 
 def status(key):
@@ -29,8 +29,8 @@ def run(arguments):
 warm_up, job = json.loads(sys.argv[1])
 run(warm_up)
 pathlib.Path("/proc/self/clear_refs").write_text("5")
-before = status("VmRSS")
-print(json.dumps(run(job) | {"added": status("VmHWM") - before}))
+before, start = status("VmRSS"), time.perf_counter()
+print(json.dumps(run(job) | {"added": status("VmHWM") - before, "took": time.perf_counter() - start}))
 """
 
 
@@ -97,7 +97,13 @@ def memory(bench: Bench) -> None:
 
 def planning(bench: Bench) -> None:
     heading(
-        "planning", "seconds", "added MiB", "simulated occupancy", "simulated tasks a second", "read ÷ bound"
+        "planning",
+        "seconds",
+        "with start-up",
+        "added MiB",
+        "simulated occupancy",
+        "simulated tasks a second",
+        "read ÷ bound",
     )
     side = str(1_000_000 // bench.shrink)
     job = ["plan", "--shape", side, side, side, "--workers", "1000", "--threads", "32", "--memory", "128GiB"]
@@ -108,6 +114,4 @@ def planning(bench: Bench) -> None:
         round(plan["tasks"] / plan["seconds"]),
         plan["bytes_read"] / plan["bytes_read_bound"],
     )
-    row(
-        f"{int(side):,}³ on 1,000 workers, the whole command", seconds, round(plan["added"] / 2**20), *figures
-    )
+    row(f"{int(side):,}³ on 1,000 workers", plan["took"], seconds, round(plan["added"] / 2**20), *figures)

@@ -1,13 +1,14 @@
 """`dcgemm demo`: the main job, on matrices made for the purpose."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
 
+from dcgemm.cli.printing import show
 from dcgemm.errors import ComputeError
 from dcgemm.ops.convert import RawFormat, convert
 from dcgemm.ops.gemm import gemm
@@ -18,7 +19,12 @@ _STRIP = 512  # rows
 _TOLERANCE = 1e-5  # float32 rounding gives about 3e-7
 
 
-def run_demo(size: int, options: Options, say: Callable[[str], None]) -> dict[str, Any]:
+def run(size: int, as_json: bool, **given: Any) -> None:
+    def say(line: str) -> None:
+        if not as_json:
+            print(line)
+
+    options = Options.parse(given)
     matrix_bytes = size * size * 8
     memory = options.memory or max(matrix_bytes, 32 << 20)
     random = np.random.default_rng(0)
@@ -40,8 +46,8 @@ def run_demo(size: int, options: Options, say: Callable[[str], None]) -> dict[st
         error = float(np.linalg.norm(_apply(result.array, probe) - expected) / np.linalg.norm(expected))
     if not error < _TOLERANCE:
         raise ComputeError(f"the result is wrong: C x differs from A (B x) by {error:.1e}")
-    say(f"Checked: for a random x, C x equals A (B x) in double precision to {error:.1e}")
-    return result.report.to_dict() | {"error": error}
+    verdict = f"Checked: for a random x, C x equals A (B x) in double precision to {error:.1e}"
+    show(as_json, result.report.to_dict() | {"error": error}, verdict)
 
 
 def _noise(path: Path, size: int, random: np.random.Generator) -> Any:

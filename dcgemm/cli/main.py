@@ -1,6 +1,7 @@
 """Parses the command line. Nothing heavy is imported until a command runs, so that `--help` is quick."""
 
 import argparse
+import importlib
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,9 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 the run or its check failed, 2 bad input."""
     arguments = vars(build_parser().parse_args(list(_joined(sys.argv[1:] if argv is None else argv))))
     try:
-        from dcgemm.cli import commands
-
-        getattr(commands, arguments.pop("command"))(**arguments)
+        importlib.import_module(f"dcgemm.cli.{arguments.pop('command')}").run(**arguments)
     except DcgemmError as error:
         print(f"dcgemm: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError
+from dcgemm.ops.dtypes import require_numbers
 from dcgemm.ops.labels import AxisLabel, name_axes
-from dcgemm.ops.operands import require_numbers
 from dcgemm.plan.extents import choose_chunks
 from dcgemm.plan.memory import Footprint, budget_error
 from dcgemm.runtime.pool import mapped

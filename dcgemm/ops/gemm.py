@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from dcgemm.errors import InputValueError
+from dcgemm.ops.dtypes import check_in_range, result_dtype, scalar
 from dcgemm.ops.labels import AxisLabel, Labels, matched, refuse_swapped
-from dcgemm.ops.operands import Input, check_in_range, open_input, result_dtype, scalar
+from dcgemm.ops.operands import Input, open_input
 from dcgemm.ops.product import Product, run_product
 from dcgemm.ops.result import Result
 from dcgemm.runtime.report import Tally
@@ -65,7 +66,7 @@ def gemm(
     addend = addend and replace(addend, axes=out_axes)
 
     read = [*(given if alpha else ()), *([addend] if addend and beta else ())]
-    dtype = result_dtype(read, [alpha, beta], parsed.dtype)
+    dtype = result_dtype([operand.stored.dtype for operand in read], [alpha, beta], parsed.dtype)
     check_in_range("alpha", alpha, dtype)
     check_in_range("beta", beta, dtype)
     labels = _labels(left, right, addend if beta else None, shape)

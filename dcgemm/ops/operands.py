@@ -1,6 +1,5 @@
 """Turns whatever the caller passed into a source."""
 
-import cmath
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -10,10 +9,10 @@ import dask
 import numpy as np
 
 from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.ops.dtypes import require_numbers
 from dcgemm.ops.labels import AxisLabel, Labels, labels_of, view_labels
 from dcgemm.ops.result import Result
 from dcgemm.runtime.staging import Staging
-from dcgemm.spec.arrays import COMPUTE_TYPES, DType
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Axes
 from dcgemm.spec.region import Shape
@@ -104,50 +103,6 @@ def _open(name: str, given: Any, options: Options) -> tuple[Source, str | None]:
     raise InputTypeError(f"{name} is a {type(given).__module__}.{type(given).__name__}. {hint}")
 
 
-def require_numbers(name: str, dtype: DType) -> None:
-    if dtype.kind not in "biufc":
-        raise InputTypeError(f"{name} holds {dtype}, not numbers")
-
-
 def _is_instance(value: Any, module: str, name: str) -> bool:
     """Without importing the module: if the caller has not, this is not one of its objects."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
-def scalar(name: str, value: Any) -> complex:
-    try:
-        if isinstance(value, str | bytes) or np.ndim(value):
-            raise TypeError
-        return complex(value)
-    except (TypeError, ValueError, OverflowError):
-        raise InputTypeError(f"{name} must be a number, not {value!r:.60}") from None
-
-
-def check_in_range(name: str, value: complex, dtype: DType) -> None:
-    if cmath.isfinite(value) and max(abs(value.real), abs(value.imag)) > float(np.finfo(dtype).max):
-        raise InputValueError(f"{name} is too large for {dtype} arithmetic. Pass a wider dtype")
-
-
-def result_dtype(read: list[Input], scalars: list[complex], wanted: Any) -> DType:
-    """The type of the arithmetic and of the result."""
-    dtype = np.result_type(np.float32, *(operand.stored.dtype for operand in read))
-    if any(value.imag for value in scalars):
-        dtype = np.result_type(dtype, np.complex64)
-    supported = ", ".join(known.name for known in COMPUTE_TYPES)
-    if wanted is None:
-        if dtype not in COMPUTE_TYPES:
-            raise InputTypeError(
-                f"the operands need {dtype} arithmetic. Pass dtype= to round them to one of {supported}"
-            )
-        return dtype
-    try:
-        chosen: DType = np.dtype(wanted).newbyteorder("=")
-    except (TypeError, ValueError):
-        raise InputTypeError(f"dtype={wanted!r} is not a type; use one of {supported}") from None
-    if chosen not in COMPUTE_TYPES:
-        raise InputTypeError(f"dtype={chosen.name!r} is not supported; use one of {supported}")
-    if dtype.kind == "c" and chosen.kind != "c":
-        raise InputTypeError(
-            f"dtype={chosen.name!r} would drop the imaginary part; use complex64 or complex128"
-        )
-    return chosen

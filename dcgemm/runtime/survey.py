@@ -1,6 +1,5 @@
 """Asks workers what they have to offer, and whether they can see the operands."""
 
-import math
 import os
 import pickle
 import time
@@ -15,16 +14,13 @@ from distributed.system import MEMORY_LIMIT
 from dcgemm.errors import ClusterError, DcgemmError
 from dcgemm.kernels.cpu.target import Target, host_target
 from dcgemm.runtime.workspace import reserved_bytes, seen_from
-from dcgemm.spec.resources import Fleet
+from dcgemm.spec.resources import Fleet, budget_within
 from dcgemm.store.source import Source
 from dcgemm.version import __version__
 
 CALLER_MEMORY = MEMORY_LIMIT
 
 _PROCESS = uuid.uuid4().hex
-# Dask spills once its values reach 60% of a worker's limit, or the whole process 70%.
-_VALUES_SHARE, _PROCESS_SHARE = 0.55, 0.68
-_BASELINE = 200 << 20  # an idle worker with Numba and Zarr loaded
 _GATHERING = 0.5  # seconds: workers that start together arrive one by one
 
 
@@ -48,20 +44,12 @@ class Offer:
     @property
     def capacity(self) -> int:
         """Bytes for all jobs together."""
-        if not self.memory_limit:
-            return self.share // 2
-        limit = self.memory_limit
-        return int(max(min(_VALUES_SHARE * limit, _PROCESS_SHARE * limit - _BASELINE), 0.15 * limit))
+        return budget_within(self.memory_limit) if self.memory_limit else self.share // 2
 
     def budget(self, memory: int | None) -> int:
         if memory is None:
             return self.capacity
         return min(memory, self.capacity) if self.memory_limit else memory
-
-
-def limit_for(budget: int) -> int:
-    """The memory limit of a worker that can give a job this budget."""
-    return math.ceil(max(budget / _VALUES_SHARE, (budget + _BASELINE) / _PROCESS_SHARE)) + 1
 
 
 def _offer(pickled_sources: bytes | None, dask_worker: Worker) -> Offer | DcgemmError:

@@ -1,0 +1,25 @@
+"""`dcgemm convert`"""
+
+from typing import Any
+
+from dcgemm.cli.printing import show
+from dcgemm.ops.convert import RawFormat, convert
+from dcgemm.spec.options import Options
+from dcgemm.store.inspection import describe
+
+
+def run(
+    source: str,
+    out: str,
+    dtype: str | None,
+    shape: list[tuple[int, ...]] | None,
+    offset: int,
+    order: str,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    lengths = None if shape is None else tuple(length for given in shape for length in given)
+    parsed = Options.parse(options)
+    array = convert(source, out, RawFormat(dtype, lengths, offset, order), parsed)
+    summary = f"{out}: {array.shape} {array.dtype} in chunks of {array.chunks}"
+    show(as_json, describe(out, parsed), summary)

@@ -1,0 +1,27 @@
+"""`dcgemm info`"""
+
+from typing import Any
+
+from dask.utils import format_bytes
+
+from dcgemm.cli.printing import show
+from dcgemm.spec.options import Options
+from dcgemm.store.inspection import describe
+
+
+def run(path: str, as_json: bool, **options: Any) -> None:
+    facts = describe(path, Options.parse(options))
+    made = facts.get("made")
+    rows = {name: value for name, value in facts.items() if name != "made" and value is not None}
+    rows["bytes"] = format_bytes(facts["bytes"])
+    if isinstance(made, dict):
+        rows["made by"] = f"dcgemm {made.get('version')}"
+        rows |= {name: value for name, value in made.items() if name not in ("format", "version", "operands")}
+        for name, operand in made.get("operands", {}).items():
+            rows[name] = f"{operand['path'] or 'in memory'}, {_text(operand['shape'])} {operand['dtype']}"
+    show(as_json, facts, "\n".join(f"{name:<11}{_text(value)}" for name, value in rows.items()))
+
+
+def _text(value: Any) -> str:
+    text = f"({', '.join(map(str, value))})" if isinstance(value, list) else str(value)
+    return text if text.isprintable() else ascii(text)  # a store's attributes must not steer the terminal

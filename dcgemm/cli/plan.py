@@ -1,0 +1,30 @@
+"""`dcgemm plan`"""
+
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes
+
+from dcgemm.cli.printing import show
+from dcgemm.ops.dtypes import result_dtype
+from dcgemm.ops.sizing import plan_sizes
+from dcgemm.spec.resources import Fleet, limit_for
+
+
+def run(
+    shape: list[int],
+    batch: int | None,
+    workers: int,
+    threads: int | None,
+    memory: int,
+    dtype: str,
+    chunk: int,
+    gflops: float | None,
+    as_json: bool,
+) -> None:
+    m, n, k = shape
+    fleet = Fleet((threads or CPU_COUNT,) * workers, memory, remote=workers > 1)
+    sizes = (batch, m, n) if batch else (m, n)
+    made = plan_sizes(sizes, k, result_dtype([], [], dtype), chunk, fleet, gflops and gflops * 1e9)
+    figures = made.to_dict()
+    limit = limit_for(figures["peak_memory"])
+    advice = f"{'request':<13}a Dask memory limit of {format_bytes(limit)} or more for each worker"
+    show(as_json, figures | {"worker_memory_limit": limit}, f"{made}\n{advice}")

@@ -1,0 +1,42 @@
+"""The README's examples and the benchmarks run, so that neither can rot."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+from tests.oracle import assert_product
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def test_the_readmes_examples_run(tmp_path):
+    usage = (ROOT / "README.md").read_text().split("\n## Use\n")[1].split("\n## ")[0]
+    examples = re.findall(r"```(python|sh)\n(.*?)```", usage, re.DOTALL)
+    assert {language for language, _ in examples} == {"python", "sh"}
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for language, code in examples:
+        shell = [sys.executable, "-c"] if language == "python" else ["sh", "-ec"]
+        subprocess.run([*shell, code], cwd=tmp_path, env=environment, check=True)
+    a = np.load(tmp_path / "A.npy")
+    assert_product(zarr.open_array(tmp_path / "C.zarr")[:9], a[:9], a, op_b="C")
+    assert_product(zarr.open_array(tmp_path / "D.zarr")[:9], a[:9], a, op_b="C", alpha=0.7 - 0.9j)
+
+
+def test_ci_runs_the_readmes_test_command():
+    [command] = re.findall(r"^python3 .*pytest$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert command in (ROOT / ".ci/run").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+def test_every_benchmark_runs_at_a_small_size(tmp_path):
+    cases = [f"--case={name}" for name in ("square", "deep", "tiny", "4097 × 4099 × 4093")]
+    command = [sys.executable, "-m", "benchmarks", "--shrink=32", "--repeats=1", f"--folder={tmp_path}", *cases]
+    sections = subprocess.check_output(command, cwd=ROOT, text=True).split("\n## ")[1:]
+    assert len(sections) == 10
+    assert [section for section in sections if section.count("\n| ") < 3] == []
