@@ -96,15 +96,8 @@ def memory(bench: Bench) -> None:
 
 
 def planning(bench: Bench) -> None:
-    heading(
-        "planning",
-        "seconds",
-        "with start-up",
-        "added MiB",
-        "simulated occupancy",
-        "simulated tasks a second",
-        "read ÷ bound",
-    )
+    simulated = "simulated occupancy", "simulated tasks a second"
+    heading("planning", "seconds", "with start-up", "added MiB", *simulated, "read ÷ bound")
     side = str(1_000_000 // bench.shrink)
     job = ["plan", "--shape", side, side, side, "--workers", "1000", "--threads", "32", "--memory", "128GiB"]
     plan = _measured(["plan", "--shape", "8", "8", "8", "--memory", "1GiB"], job)

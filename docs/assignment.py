@@ -12,7 +12,9 @@ M, N, K = 20_000, 14_000, 30_000
 FLEET = Fleet((8, 8, 4), memory=1 << 30, remote=True)
 
 plan = plan_sizes((M, N), K, np.dtype("complex64"), 1024, FLEET, 100e9)
-figure, (output, timeline) = plt.subplots(1, 2, figsize=(11, 3.8), width_ratios=(1, 3.2), layout="constrained")
+figure, (output, timeline) = plt.subplots(
+    1, 2, figsize=(11, 3.8), width_ratios=(1, 3.2), layout="constrained"
+)
 patches = {}
 for turn in plan.turns():
     (rows, columns), depth = turn.share.patch, turn.share.depth

@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import re
+import signal
 import subprocess
 import sys
 
@@ -164,3 +166,22 @@ def test_the_demo_checks_its_result(run, monkeypatch):
     status, _, errors = run("demo --size 70")
     assert status == 1
     assert "wrong" in errors
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGINT to send")
+def test_ctrl_c_stops_a_run_and_leaves_it_unfinished(run, tmp_path):
+    zarr.create_array("zeros.zarr", shape=(40_000, 40_000), chunks=(1024, 1024), dtype="complex64")
+    command = [sys.executable, "-m", "dcgemm", "gemm", "zeros.zarr", "zeros.zarr", "out", "--memory", "1GiB"]
+    with subprocess.Popen([*command, "--progress"], stderr=subprocess.PIPE) as process:
+        try:
+            shown = b""
+            while not re.search(rb"\dGFLOP/s", shown):
+                shown += (more := process.stderr.read1())
+                assert more, shown
+            process.send_signal(signal.SIGINT)
+            errors = process.communicate(timeout=60)[1].decode()
+        finally:
+            process.kill()
+    assert (process.returncode, errors.splitlines()[-1]) == (130, "dcgemm: interrupted")
+    assert "Traceback" not in errors
+    assert json.loads(run("info out --json")[1])["finished"] is False

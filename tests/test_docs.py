@@ -36,7 +36,15 @@ def test_ci_runs_the_readmes_test_command():
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 def test_every_benchmark_runs_at_a_small_size(tmp_path):
     cases = [f"--case={name}" for name in ("square", "deep", "tiny", "4097 × 4099 × 4093")]
-    command = [sys.executable, "-m", "benchmarks", "--shrink=32", "--repeats=1", f"--folder={tmp_path}", *cases]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks",
+        "--shrink=32",
+        "--repeats=1",
+        f"--folder={tmp_path}",
+        *cases,
+    ]
     sections = subprocess.check_output(command, cwd=ROOT, text=True).split("\n## ")[1:]
     assert len(sections) == 10
     assert [section for section in sections if section.count("\n| ") < 3] == []

@@ -13,8 +13,8 @@ from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.ops.labels import MATRIX_AXES, Labels, coordinates, name_axes
 from dcgemm.ops.operands import Input
 from dcgemm.ops.result import Result
-from dcgemm.plan.cost import least_read
 from dcgemm.plan.planner import Plan, plan_with_chunks
+from dcgemm.plan.traffic import least_read
 from dcgemm.runtime.cluster import connect
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.job import Job, Operand

@@ -10,13 +10,14 @@ from dask.utils import format_bytes, format_time
 
 from dcgemm.errors import InputValueError
 from dcgemm.plan.assignment import Turn, assign
-from dcgemm.plan.cost import Cost, cost, least_read
+from dcgemm.plan.cost import Cost, cost
 from dcgemm.plan.extents import output_chunks
 from dcgemm.plan.memory import Footprint, budget_error
 from dcgemm.plan.search import Search
 from dcgemm.plan.tiling import Tiling, divide, pieces
+from dcgemm.plan.traffic import least_read
 from dcgemm.spec.problem import Layout, Problem
-from dcgemm.spec.region import Region, Shape, ceil_div
+from dcgemm.spec.region import Region, Shape
 from dcgemm.spec.resources import Fleet, KernelModel, Side
 
 _MOST_SIMULATED = 20_000  # shares; with more, the last wave hardly matters and the closed form stands in
@@ -50,8 +51,7 @@ class Plan:
     @property
     def seconds(self) -> float:
         """Simulated: the assignment, played out at the cost model's pace."""
-        steps = max(1, ceil_div(self.problem.depth, self.tiling.step_depth))
-        if self.patches * ceil_div(steps, self.cost.share_steps) > _MOST_SIMULATED:
+        if self.cost.shares > _MOST_SIMULATED:
             return self.cost.seconds()
         return self.cost.seconds(max((turn.stop for turn in self.turns()), default=0))
 
@@ -120,7 +120,7 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
         nothing = (
             Tiling(ones, ones, ones, 1, 1, 1, Side.A, 1, 1),
             Footprint(0, 0, 0),
-            Cost(0, 0, 0, 0, 0, 0, 0, 0, 1),
+            Cost(),
         )
         return Plan(problem, out, kernel, fleet, *nothing, held)
     search = Search(problem, out, kernel, fleet)

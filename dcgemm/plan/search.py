@@ -5,10 +5,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from dcgemm.plan.cost import cost, least_read, share_steps
+from dcgemm.plan.cost import Cost, cost, share_steps
 from dcgemm.plan.extents import geometric, input_chunk, ladder
 from dcgemm.plan.memory import Footprint, footprint
 from dcgemm.plan.tiling import Tiling, subdivide
+from dcgemm.plan.traffic import least_read
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import ceil_div, round_up
 from dcgemm.spec.resources import Fleet, KernelModel, Side
@@ -144,14 +145,15 @@ class Search:
             self.scores[point] = math.inf
             if memory.total <= self.fleet.memory:
                 found = cost(self.problem, self.out, self.kernel, self.fleet, tiling, memory.total)
-                self.scores[point] = found.seconds() * _read_penalty(found.bytes_read, self._least_read)
+                self.scores[point] = found.seconds() * self._caution(found)
         return self.scores[point]
 
-
-def _read_penalty(bytes_read: int, least: int) -> float:
-    """Storage is shared, and often slower than the page cache that the rates assume.
-
-    So reading less is worth a little time, and staying within twice the lower bound is worth more.
-    """
-    doublings = math.log2(max(bytes_read, 1) / max(least, 1))
-    return 1 + 0.01 * max(doublings, 0) + 0.4 * max(doublings - 1, 0)
+    def _caution(self, found: Cost) -> float:
+        """A factor on the time, for what the cost model cannot foresee."""
+        # Storage is shared, and often slower than the page cache that the rates assume. So reading less is
+        # worth a little time, and staying within twice the lower bound is worth more.
+        doublings = math.log2(max(found.bytes_read, 1) / max(self._least_read, 1))
+        rereading = 0.01 * max(doublings, 0) + 0.4 * max(doublings - 1, 0)
+        # Workers lag, die and join late. With several shares each, the others can make up for that.
+        rigidity = 0.04 * min(1, len(self.fleet.slots) / found.shares) if self.fleet.remote else 0
+        return 1 + rereading + rigidity

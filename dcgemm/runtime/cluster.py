@@ -51,9 +51,8 @@ def connect(options: Options) -> Iterator[Client]:
 def _client(options: Options) -> Iterator[Client]:
     given = options.client
     if given is None:
-        yield (None if options.threads else _current_client()) or embedded_client(
-            options.threads or CPU_COUNT
-        )
+        current = None if options.threads else _current_client()
+        yield current or embedded_client(options.threads or CPU_COUNT)
         return
     if options.threads:
         raise InputValueError(

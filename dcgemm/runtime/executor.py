@@ -90,11 +90,9 @@ class Executor:
 
     def _collect(self, until: float) -> None:
         """Wait for a task to end, and deal with all that have."""
-        ended = []
+        ended, patience = [], 0 if self._backlog.finished else max(until - time.monotonic(), 0)
         with contextlib.suppress(queue.Empty):
-            ended.append(
-                self._ended.get(timeout=0 if self._backlog.finished else max(until - time.monotonic(), 0))
-            )
+            ended.append(self._ended.get(timeout=patience))
             while True:
                 ended.append(self._ended.get_nowait())
         for window, key, outcome in ended:
@@ -141,11 +139,8 @@ class Executor:
 
     def _finish(self, work: Work) -> None:
         if isinstance(work, Fold):
-            units = [
-                u
-                for region in self.plan.combine_regions(work.patch)
-                for u in write_units(self.plan.out, region)
-            ]
+            regions = self.plan.combine_regions(work.patch)
+            units = [unit for region in regions for unit in write_units(self.plan.out, region)]
             for depth in work.partials:
                 self.job.sink.discard(units, depth)
         self._backlog.finish(work)
@@ -171,35 +166,26 @@ class Executor:
             raise no_worker(self.client, self.timeout)
 
     def _recruit(self, offers: Sequence[Offer]) -> None:
-        plan = self.plan
+        needed = self.plan.memory.total
         for offer in offers:
-            needed = plan.memory.total
-            if not offer.running or (offer.memory_limit and needed > offer.capacity):
-                continue
-            self._last_usable = time.monotonic()  # a worker that another job holds is worth waiting for
-            if not has_room(offer.reserved, needed, offer.capacity):
-                continue
-            # Fresh for each window, since Dask returns the old result for a key that it knows.
-            # The leading digit keeps the token out of the stream's name.
-            token = f"0{secrets.token_hex(8)}"
-            terms = Terms(
-                token,
-                offer.worker_id,
-                offer.capacity,
-                needed,
-                plan.memory.buffers,
-                plan.tiling.readers,
-                plan.tiling.writers,
-            )
-            if offer.local:
-                LOCAL_JOBS[token] = self.job
-            builder = GraphBuilder(plan, self.job, token, offer.local)
-            pickled = None if offer.local else pickle.dumps(self.job.portable())
-            opening = Task(builder.workspace, open_workspace, terms, pickled)
-            self._windows[offer.address] = Window(
-                self.client, offer.address, builder, opening, self._ended.put
-            )
-            self._emit(WorkerJoined(offer.address, offer.slots))
+            if offer.running and (not offer.memory_limit or needed <= offer.capacity):
+                self._last_usable = time.monotonic()  # even one that another job holds is worth waiting for
+                if has_room(offer.reserved, needed, offer.capacity):
+                    self._windows[offer.address] = self._open_window(offer)
+                    self._emit(WorkerJoined(offer.address, offer.slots))
+
+    def _open_window(self, offer: Offer) -> Window:
+        # Fresh each time, since Dask returns the old result for a key that it knows.
+        # The leading digit keeps the token out of the stream's name.
+        token = f"0{secrets.token_hex(8)}"
+        memory, porters = self.plan.memory, (self.plan.tiling.readers, self.plan.tiling.writers)
+        terms = Terms(token, offer.worker_id, offer.capacity, memory.total, memory.buffers, *porters)
+        if offer.local:
+            LOCAL_JOBS[token] = self.job
+        pickled = None if offer.local else pickle.dumps(self.job.portable())
+        builder = GraphBuilder(self.plan, self.job, token, offer.local)
+        opening = Task(builder.workspace, open_workspace, terms, pickled)
+        return Window(self.client, offer.address, builder, opening, self._ended.put)
 
     def _abandon(self, window: Window, reachable: bool) -> None:
         for work in window.completed():
