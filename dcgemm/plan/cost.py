@@ -21,7 +21,7 @@ _HOP_SECONDS = 8e-3  # from the end of a task to the start of one that waited fo
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 _FRESH_RATE = 3e9  # bytes per second of memory touched for the first time
 
-_MOST_STEPS = 512  # per share: the scheduler remembers every task behind a partial sum
+_MOST_STEPS = 128  # per share: the scheduler remembers every task behind a partial sum
 _LEAST_SHARE_SECONDS = 2.0
 
 

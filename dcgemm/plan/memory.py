@@ -14,8 +14,9 @@ from dcgemm.spec.resources import Fleet, KernelModel, Side
 STEPS_IN_FLIGHT = 2
 PARTIALS_HELD = 4  # per patch: one being written, two being folded, and their sum
 
-# What no buffer accounts for: Python objects, thread stacks, Dask's records, the ends of pages.
+# What no buffer accounts for: Python objects, thread stacks, Dask's logs, the ends of pages.
 _RESERVE, _RESERVE_SHARE = 6 << 20, 0.02
+_TASK_RECORD = 4 << 10
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Footprint:
 
     window: int  # pads and partial sums of the tasks that may be submitted at once
     running: int  # new partial sums, which running products write beside the old
-    scratch: int  # of readers and writers
+    scratch: int  # of readers and writers, and of a scheduler in the same process
 
     @property
     def buffers(self) -> int:
@@ -48,9 +49,10 @@ def chains(tiling: Tiling) -> int:
 
 
 def footprint(
-    problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, tiling: Tiling, cut_along_k: bool
+    problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, tiling: Tiling, share_steps: int
 ) -> Footprint:
     patch, slots = tiling.patch, max(fleet.slots)
+    cut_along_k = share_steps * tiling.step_depth < problem.depth
     combined = math.prod(tiling.combine_extent(out.unit))
     writer = out.scratch
     if problem.c:
@@ -77,7 +79,10 @@ def footprint(
         if layout.resident and fleet.remote:
             step += 2 * math.prod(shape) * layout.itemsize
         constant = one_step and all(n == 1 for axis, n in enumerate(along) if problem.spans(side, axis))
-        window += step * tiling.splits * (1 if constant else STEPS_IN_FLIGHT)
+        # Products go row by row, so the next step's pads of A can take the place of finished ones.
+        by_rows = side is Side.A and not one_step and tiling.pad[:-2] == patch[:-2]
+        ahead = 0 if constant else (STEPS_IN_FLIGHT - 1) * (tiling.pad[-2] / patch[-2] if by_rows else 1)
+        window += math.ceil(step * tiling.splits * (1 + ahead))
 
     sums, block = kernel.sum_bytes(shape_of(rounded)) * tiling.splits, kernel.sum_bytes(tiling.block)
     window += sums
@@ -85,4 +90,6 @@ def footprint(
         window += sums if one_step else min(sums, (slots + tiling.writers) * block)
     running = 0 if one_step else min(sums, slots * block)
     reader = max(problem.a.scratch, problem.b.scratch) + kernel.scratch
-    return Footprint(window, running, scratch + tiling.readers * reader)
+    tasks = 3 * chains(tiling) * share_steps  # at most, behind the partial sums of a share
+    records = 0 if fleet.remote else tasks * _TASK_RECORD
+    return Footprint(window, running, scratch + tiling.readers * reader + records)

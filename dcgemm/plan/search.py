@@ -51,7 +51,7 @@ class Search:
 
     def footprint(self, tiling: Tiling) -> Footprint:
         given = self.problem, self.out, self.kernel, self.fleet, tiling
-        return footprint(*given, share_steps(*given) * tiling.step_depth < self.problem.depth)
+        return footprint(*given, share_steps(*given))
 
     def best(self) -> Tiling:
         """The caller has made sure that the smallest tiling fits."""

@@ -25,8 +25,9 @@ from dcgemm.spec.options import Options
 
 _CONNECT_SECONDS = 10.0
 _OUR_KEY = re.compile(r"(workspace|pad|product|combine)-\d")
-# Housekeeping that a single worker has no use for, and that takes 3% of a core.
+# Housekeeping that a single worker has no use for, and that takes 3% of a core and 10 MiB.
 _EMBEDDED_SETTINGS = {
+    "distributed.admin.low-level-log-length": 10,
     "distributed.admin.tick.interval": "2s",
     "distributed.admin.tick.cycle": "10s",
     "distributed.admin.system-monitor.interval": "10s",
