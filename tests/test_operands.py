@@ -102,7 +102,7 @@ def test_the_least_budget_gives_the_exact_answer(tmp_path, a_shape, b_shape, ops
 
 
 def test_many_patches_and_steps_give_the_same_bits_twice():
-    a, b = random((150, 1500), seed=1), random((1500, 150), seed=2)
+    a, b = random((400, 1500), seed=1), random((1500, 400), seed=2)
     first, second = (dcgemm.gemm(a, b, memory="8MiB", threads=2) for _ in range(2))
     plan = first.plan.to_dict()
     assert plan["patches"] > 1
