@@ -102,8 +102,8 @@ def test_the_least_budget_gives_the_exact_answer(tmp_path, a_shape, b_shape, ops
 
 
 def test_many_patches_and_steps_give_the_same_bits_twice():
-    a, b = random((400, 1500), seed=1), random((1500, 400), seed=2)
-    first, second = (dcgemm.gemm(a, b, memory="8MiB", threads=2) for _ in range(2))
+    a, b = random((600, 1500), seed=1), random((1500, 600), seed=2)
+    first, second = (dcgemm.gemm(a, b, memory="11MiB", threads=2) for _ in range(2))
     plan = first.plan.to_dict()
     assert plan["patches"] > 1
     assert plan["block_depth"] < plan["k"]
