@@ -125,7 +125,8 @@ def describe_machine() -> str:
     model = next(
         (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
     )
-    blas = next(library for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas")
+    libraries = [library for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas"]
+    blas = max(libraries, key=lambda library: "numpy" in library["filepath"])  # SciPy brings another
     return (
         f"{model}, {CPU_COUNT} cores, {host_target().name}; NumPy {np.__version__} with "
         f"{blas['internal_api']} {blas['version']} ({blas.get('architecture')}); Zarr {zarr.__version__}"
