@@ -17,8 +17,10 @@ class Demand:
 
     def __init__(self, client: Client, plan: Plan) -> None:
         self._client, self._futures = client, list[Future[Any]]()
-        # Dask expects an unknown task to take half a second.
-        self._count = min(math.ceil(2 * plan.cost.work), _MOST_DEMAND) if plan.fleet.remote else 0
+        # Dask expects an unknown task to take half a second, and asks for no more threads than tasks.
+        self._count = (
+            min(math.ceil(2 * plan.cost.work) + plan.cost.shares, _MOST_DEMAND) if plan.fleet.remote else 0
+        )
 
     def adjust(self, wanted: bool) -> None:
         if not wanted:

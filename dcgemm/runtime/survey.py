@@ -103,7 +103,9 @@ def wait_for_offers(client: Client, sources: Sequence[Source], timeout: float) -
     if offers := survey(client, sources=sources):
         return offers
     deadline = time.monotonic() + timeout
-    demand = client.submit(int, key=f"demand-{uuid.uuid4().hex}")  # makes an adaptive cluster start a worker
+    # Makes an adaptive cluster start a worker. Named apart from `Demand`'s tasks, or Dask would learn from
+    # this one that they take no time, and never grow for them.
+    demand = client.submit(int, key=f"wake-{uuid.uuid4().hex}")
     try:
         while not client.nthreads() and time.monotonic() < deadline:
             time.sleep(0.1)
