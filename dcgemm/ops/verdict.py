@@ -1,0 +1,75 @@
+"""The verdict on a result, and how a stated product gets one."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from dcgemm.kernels.judging import Tolerance
+from dcgemm.ops.statement import Product
+from dcgemm.runtime.executor import Executor
+from dcgemm.runtime.sketching import Claim, Matrix
+from dcgemm.runtime.verifying import examine
+from dcgemm.spec.region import index
+from dcgemm.store.source import AxesView, Source
+
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`error` and `floor` are fractions of an element's Σ|a||b|. docs/verification.md defines them."""
+
+    ok: bool
+    error: float  # the largest that the probes saw; infinite if NaN or infinity is out of place
+    floor: float  # outside the bad blocks, no lone element is off by more
+    bad_blocks: tuple[tuple[slice, ...], ...]  # each indexes the result
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON: a block is a [start, stop] for each axis, and infinity is None."""
+        error, floor = (value if math.isfinite(value) else None for value in (self.error, self.floor))
+        blocks = [[[span.start, span.stop] for span in block] for block in self.bad_blocks]
+        return {"ok": self.ok, "error": error, "floor": floor, "bad_blocks": blocks}
+
+    def __str__(self) -> str:
+        seen = f"The largest error seen is {self.error:.1e} of Σ|a||b|"
+        if not math.isfinite(self.error):
+            seen = "A value is not finite where it must be, or the reverse, or is not zero where it must be"
+        figures = f"{seen}, and the detection floor is {self.floor:.1e}."
+        if self.ok:
+            return f"The result is right. {figures}"
+        named = ", ".join(
+            f"[{', '.join(f'{span.start}:{span.stop}' for span in block) or '()'}]"
+            for block in self.bad_blocks[:_NAMED]
+        )
+        more = len(self.bad_blocks) - _NAMED
+        return f"The result is wrong in {named}{f' and {more} more' if more > 0 else ''}. {figures}"
+
+
+def verify_product(
+    product: Product, result: Source, executor: Executor, *, held: int = 0, unit_error: float = 0
+) -> Verdict:
+    """Check `result`, which has its stored shape.
+
+    `held` bytes of the budget are taken already. `unit_error` is the relative error of one term a·b, where
+    the arithmetic is coarser than the product's type.
+    """
+    *batch, free, depth = range(len(product.shape))
+    a = Matrix(product.a.source, product.a.conjugate)
+    b = Matrix(AxesView(product.b.source, (*batch, depth, free)), product.b.conjugate)
+    claim = Claim(
+        factors=(a, b) if product.depth else (),
+        addend=Matrix(product.addend.source) if product.addend else None,
+        result=Matrix(AxesView(result, product.out_axes)),
+        alpha=product.alpha,
+        beta=product.beta,
+        tolerance=Tolerance.of(product.dtype, result.dtype, product.depth, product.alpha, unit_error),
+        seed=secrets.randbits(128),
+    )
+    found = examine(claim, product.problem, executor, held)
+    return Verdict(
+        not found.bad, found.error, found.floor, tuple(product.stored(index(b)) for b in found.bad)
+    )
