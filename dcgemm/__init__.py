@@ -12,11 +12,13 @@ from dcgemm.version import __version__
 if TYPE_CHECKING:
     from dcgemm.ops.gemm import gemm
     from dcgemm.ops.result import Result
+    from dcgemm.ops.verdict import Verdict
+    from dcgemm.ops.verify import verify
 
-__all__ = ["DcgemmError", "Result", "__version__", "gemm"]
+__all__ = ["DcgemmError", "Result", "Verdict", "__version__", "gemm", "verify"]
 
 # Imported on first use: Dask, Zarr and Numba take a second, and `dcgemm --help` needs none of them.
-_MODULES = {"gemm": "dcgemm.ops.gemm", "Result": "dcgemm.ops.result"}
+_MODULES = {name: f"dcgemm.ops.{name.lower()}" for name in ("Result", "Verdict", "gemm", "verify")}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,8 @@ from distributed.comm import tcp
 from zarr.storage import LocalStore, WrapperStore
 
 import dcgemm
-from dcgemm.runtime.survey import survey
+from dcgemm.runtime.roster import Roster
+from dcgemm.runtime.survey import wait_for_offers
 from dcgemm.runtime.workspace import reserved_bytes
 from tests.oracle import assert_product, raises, random, stored
 
@@ -310,7 +311,7 @@ def test_a_job_waits_for_the_memory_that_another_holds(single, tmp_path):
             try:
                 wait_until(lambda: second.processes("looked") - {os.getpid()})
                 time.sleep(1.5)  # its chance to start too soon
-                [offer] = survey(single)
+                [offer] = wait_for_offers(Roster(single), (), 10)
                 assert offer.capacity / 2 < offer.reserved <= offer.capacity
                 assert not second.processes("read")
             finally:
@@ -404,10 +405,10 @@ def test_a_worker_may_leave_while_blocks_are_sent_to_it(monkeypatch):
     with started(2) as client:
         scatter, calls = client.scatter, itertools.count()
 
-        def scatter_after_a_retirement(data, workers, **options):
+        async def scatter_after_a_retirement(data, workers, **options):
             if next(calls) == 5:
-                client.retire_workers(workers)
-            return scatter(data, workers=workers, **options)
+                await client.retire_workers(workers)
+            return await scatter(data, workers=workers, **options)
 
         monkeypatch.setattr(client, "scatter", scatter_after_a_retirement)
         assert_product(dcgemm.gemm(a, b, client=client, memory="16MiB"), a, b)

@@ -1,5 +1,6 @@
 """`dcgemm info`"""
 
+import math
 from typing import Any
 
 from dask.utils import format_bytes
@@ -8,18 +9,25 @@ from dcgemm.cli.printing import show
 from dcgemm.spec.options import Options
 from dcgemm.store.inspection import describe
 
+_FOR_PROGRAMS = "version", "operands", "run", "result", "verification", "attrs", "coordinates", "applied"
+
 
 def run(path: str, as_json: bool, **options: Any) -> None:
     facts = describe(path, Options.parse(options))
     made = facts.get("made")
     rows = {name: value for name, value in facts.items() if name != "made" and value is not None}
     rows["bytes"] = format_bytes(facts["bytes"])
+    if "progress" in rows:
+        rows["progress"] = f"{math.floor(100 * rows['progress'])}%"
     if isinstance(made, dict):
         rows["made by"] = f"dcgemm {made.get('version')}"
-        rows |= {name: value for name, value in made.items() if name not in ("format", "version", "operands")}
+        rows |= {
+            name: value for name, value in made.items() if name not in rows and name not in _FOR_PROGRAMS
+        }
+        rows["verified"] = "verification" in made
         for name, operand in made.get("operands", {}).items():
             rows[name] = f"{operand['path'] or 'in memory'}, {_text(operand['shape'])} {operand['dtype']}"
-    show(as_json, facts, "\n".join(f"{name:<11}{_text(value)}" for name, value in rows.items()))
+    show(as_json, facts, "\n".join(f"{name:<12}{_text(value)}" for name, value in rows.items()))
 
 
 def _text(value: Any) -> str:

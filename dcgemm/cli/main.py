@@ -1,9 +1,12 @@
 """Parses the command line. Nothing heavy is imported until a command runs, so that `--help` is quick."""
 
 import argparse
+import contextlib
 import importlib
 import math
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
@@ -20,14 +23,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 the run or its check failed, 2 bad input."""
     arguments = vars(build_parser().parse_args(list(_joined(sys.argv[1:] if argv is None else argv))))
     try:
-        importlib.import_module(f"dcgemm.cli.{arguments.pop('command')}").run(**arguments)
+        with _stopping_on_sigterm():
+            importlib.import_module(f"dcgemm.cli.{arguments.pop('command')}").run(**arguments)
     except DcgemmError as error:
         print(f"dcgemm: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("dcgemm: interrupted", file=sys.stderr)
-        return 130
+        return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     return 0
+
+
+class _Terminated(KeyboardInterrupt):
+    """A batch system's request to stop, which unwinds a run as Ctrl-C does."""
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    def stop(*_: Any) -> None:
+        raise _Terminated
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -48,13 +67,11 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     operand, out = "a Zarr array or a .npy file", ("out", "the Zarr array to create")
-    gemm = command("gemm", "compute alpha*op(A)*op(B) + beta*C", ("a", operand), ("b", operand), out)
-    gemm.add_argument("--c", help="the matrix to add")
-    gemm.add_argument("--alpha", type=_typed(_number), default=1, metavar="Z", help="such as 0.7-0.9j")
-    gemm.add_argument("--beta", type=_typed(_number), metavar="Z", help="scales C")
-    for side in "ab":
-        gemm.add_argument(f"--op-{side}", default="N", metavar="OP", help="N, T, or C (conjugate transpose)")
-    _add_options(gemm)
+    factors = ("a", operand), ("b", operand)
+    _add_product(command("gemm", "compute alpha*op(A)*op(B) + beta*C", *factors, out))
+    _add_product(
+        command("verify", "check a stored product with random probes", *factors, ("result", operand))
+    )
 
     plan = command("plan", "plan a product from its sizes, to choose a cluster for it")
     plan.add_argument("--shape", type=_typed(count), nargs=3, required=True, metavar=("M", "N", "K"))
@@ -68,7 +85,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--gflops", type=_typed(_rate), metavar="RATE", help="of one core, if you know it")
 
-    info = command("info", "show an array's shape, type and chunks, and how it was made", ("path", operand))
+    info = command(
+        "info", "show an array's shape, chunks and progress, and how it was made", ("path", operand)
+    )
     _add_options(info, "storage_options")
 
     convert = command("convert", "copy a .npy or raw binary file to Zarr", ("source", "the file"), out)
@@ -82,6 +101,17 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--size", type=_typed(count), default=4096, metavar="N", help="default: 4096")
     _add_options(demo, "memory threads progress")
     return parser
+
+
+def _add_product(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--c", help="the matrix to add")
+    parser.add_argument("--alpha", type=_typed(_number), default=1, metavar="Z", help="such as 0.7-0.9j")
+    parser.add_argument("--beta", type=_typed(_number), metavar="Z", help="scales C")
+    for side in "ab":
+        parser.add_argument(
+            f"--op-{side}", default="N", metavar="OP", help="N, T, or C (conjugate transpose)"
+        )
+    _add_options(parser)
 
 
 def _add_options(parser: argparse.ArgumentParser, only: str | None = None) -> None:

@@ -1,7 +1,9 @@
 """Copies a `.npy` or raw binary file to Zarr, one chunk at a time."""
 
+import itertools
 import math
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +12,21 @@ import numpy as np
 from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError
 from dcgemm.ops.dtypes import require_numbers
 from dcgemm.ops.labels import AxisLabel, name_axes
+from dcgemm.ops.operands import Input
+from dcgemm.ops.witness import Witness
 from dcgemm.plan.extents import choose_chunks
 from dcgemm.plan.memory import Footprint, budget_error
 from dcgemm.runtime.pool import mapped
 from dcgemm.runtime.progress import bar
 from dcgemm.spec.options import Options
-from dcgemm.spec.region import Shape, cells, index, whole, within
+from dcgemm.spec.region import Shape, cells, index, size_of, whole, within
+from dcgemm.store.destination import open_output, refuse_overlap
+from dcgemm.store.faults import storage_errors
 from dcgemm.store.file_source import open_npy, open_raw
-from dcgemm.store.location import local_path, storage_errors
+from dcgemm.store.location import local_path
 from dcgemm.store.opening import is_npy
-from dcgemm.store.output import Contents, open_output, refuse_overlap
+from dcgemm.store.output import Contents
 from dcgemm.store.source import Porter, Source
-from dcgemm.version import __version__
 
 _DEFAULT_MEMORY = 1 << 30
 
@@ -49,10 +54,11 @@ def convert(path: str, out: str, raw: RawFormat, options: Options) -> Any:
     refuse_overlap(output.location, [("the source", file)])
     unnamed = [f"{output.axis_prefix}axis_{axis}" for axis in range(len(shape))]
     dims = name_axes((AxisLabel(),) * len(shape), unnamed, options.dims)
-    origin = {"path": file, "shape": list(shape), "dtype": source.dtype.str}
-    provenance = {"version": __version__, "operation": "convert", "operands": {"source": origin}}
-    contents = Contents(shape, dtype, dims if options.dims or output.axis_prefix else None, {}, provenance)
-    output.check(contents)
+    operand = Input("source", source, file, (AxisLabel(),) * len(shape), tuple(range(len(shape))))
+    witness = Witness([operand], [operand], {"operation": "convert"})
+    contents = Contents(shape, dtype, dims if options.dims or output.axis_prefix else None, {}, witness.call)
+    if output.check(contents):
+        return output.array()
 
     memory = options.memory or _DEFAULT_MEMORY
     chunks = choose_chunks(shape, dtype.itemsize, memory, (1,) * len(shape))
@@ -60,12 +66,21 @@ def convert(path: str, out: str, raw: RawFormat, options: Options) -> Any:
     if (needed := Footprint(0, 0, layout.scratch + source.layout.scratch).total) > memory:
         raise budget_error(memory, needed, f"out is stored in units of {layout.unit}")
     porter, nbytes = Porter(mapped), math.prod(shape) * dtype.itemsize
-    with output.writing(contents, chunks) as sink, bar(nbytes, "B", options.progress) as advance:
-        for unit in cells(whole(shape), layout.unit):
-            with sink.writing(unit, None, porter) as target:
-                for part, values in source.read(unit, porter):
-                    target[index(within(part, unit))] = values
-            advance(target.nbytes)
+
+    def each(errand: Any, items: Iterable[Any], deliver: Callable[[Any, Any], object]) -> None:
+        for item in items:
+            deliver(item, errand(item, porter, lambda: None))
+
+    with output.writing(contents, chunks) as run:
+        kept = run.kept(each)
+        with bar(nbytes, "B", options.progress, sum(map(size_of, kept)) * dtype.itemsize) as advance:
+            for unit in itertools.filterfalse(kept.__contains__, cells(whole(shape), layout.unit)):
+                for _, target in run.sink.filling(unit, None, porter):
+                    for part, values in source.read(unit, porter):
+                        target[index(within(part, unit))] = values
+                advance(size_of(unit) * dtype.itemsize)
+        witness.confirm(run, shape)
+        run.seal(each, None)
     return output.array()
 
 

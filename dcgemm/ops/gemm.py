@@ -10,12 +10,14 @@ from dcgemm.errors import InputValueError
 from dcgemm.ops.dtypes import check_in_range, result_dtype, scalar
 from dcgemm.ops.labels import AxisLabel, Labels, matched, refuse_swapped
 from dcgemm.ops.operands import Input, open_input
-from dcgemm.ops.product import Product, run_product
+from dcgemm.ops.product import run_product
 from dcgemm.ops.result import Result
+from dcgemm.ops.statement import Product
 from dcgemm.runtime.report import Tally
 from dcgemm.spec.options import Options
 from dcgemm.spec.resources import Side
-from dcgemm.store.output import open_output
+from dcgemm.store.destination import open_output
+from dcgemm.store.location import Location
 
 
 def gemm(
@@ -38,6 +40,22 @@ def gemm(
     `memory="2GiB"` bounds each worker's memory. docs/reference.md lists all the options.
     """
     tally, parsed = Tally(time.perf_counter()), Options.parse(options)
+    output = open_output(out, parsed)
+    product = state_gemm(a, b, c, alpha, beta, op_a, op_b, parsed, output.location)
+    return run_product(product, output, parsed, tally)
+
+
+def state_gemm(
+    a: Any,
+    b: Any,
+    c: Any,
+    alpha: Any,
+    beta: Any,
+    op_a: str,
+    op_b: str,
+    options: Options,
+    out: Location | None,
+) -> Product:
     if c is not None and beta is None:
         raise InputValueError("c is given without beta. Pass beta=1 to add it")
     alpha, beta = scalar("alpha", alpha), scalar("beta", 0 if beta is None else beta)
@@ -45,8 +63,7 @@ def gemm(
         raise InputValueError("beta is not zero, but there is no c for it to scale")
     ops = _op("op_a", op_a), _op("op_b", op_b)
 
-    output = open_output(out, parsed)
-    given = open_input("a", a, parsed, output.location), open_input("b", b, parsed, output.location)
+    given = open_input("a", a, options, out), open_input("b", b, options, out)
     ndim = max(2, *(len(operand.shape) for operand in given))
     left, right = (_oriented(given[side], side, ops[side], ndim) for side in Side)
     (*a_batch, m, a_depth), (*b_batch, n, b_depth) = left.source.layout.shape, right.source.layout.shape
@@ -60,25 +77,24 @@ def gemm(
 
     kept = [axis for axis in range(ndim) if axis < ndim - 2 or len(given[axis - ndim + 2].shape) > 1]
     out_axes = tuple(kept.index(axis) if axis in kept else None for axis in range(ndim))
-    addend = None if c is None else open_input("c", c, parsed, output.location)
+    addend = None if c is None else open_input("c", c, options, out)
     if addend and addend.shape != (result_shape := tuple(shape[axis] for axis in kept)):
         raise InputValueError(f"c has shape {addend.shape}, but the result has shape {result_shape}")
     addend = addend and replace(addend, axes=out_axes)
 
     read = [*(given if alpha else ()), *([addend] if addend and beta else ())]
-    dtype = result_dtype([operand.stored.dtype for operand in read], [alpha, beta], parsed.dtype)
+    dtype = result_dtype([operand.stored.dtype for operand in read], [alpha, beta], options.dtype)
     check_in_range("alpha", alpha, dtype)
     check_in_range("beta", beta, dtype)
     labels = _labels(left, right, addend if beta else None, shape)
-    provenance = {
+    parameters = {
         "operation": "gemm",
         "alpha": _text(alpha),
         "beta": _text(beta),
         "op_a": ops[0],
         "op_b": ops[1],
     }
-    product = Product(left, right, addend, alpha, beta, dtype, shape, labels, out_axes, provenance)
-    return run_product(product, output, parsed, tally)
+    return Product(left, right, addend, alpha, beta, dtype, shape, labels, out_axes, parameters)
 
 
 def _op(name: str, op: Any) -> str:

@@ -54,6 +54,10 @@ class Input:
         """All that the output must keep clear of."""
         return self.staging.origins if self.staging else (self.place,) if self.place else ()
 
+    def fingerprint(self) -> str | None:
+        """A Dask array's graph may read anything, so nothing says whether it would give the same again."""
+        return None if self.staging else self.stored.fingerprint()
+
     def describe(self) -> dict[str, Any]:
         return {"path": self.place, "shape": list(self.shape), "dtype": self.stored.dtype.name}
 
@@ -75,18 +79,18 @@ def open_input(name: str, given: Any, options: Options, out: Location | None) ->
         require_numbers(name, given.dtype)
         staging, unnamed = Staging.plan(name, given, out, options), (AxisLabel(),) * given.ndim
         return Input(name, staging.source, None, unnamed, tuple(range(given.ndim)), staging=staging)
-    source, place = _open(name, given, options)
+    source, place = _open(name, given, options, out if name == "c" else None)
     require_numbers(name, source.dtype)
     ndim = len(source.layout.shape)
     names = source.dimension_names if isinstance(source, ZarrSource) else [None] * ndim
     return Input(name, source, place, tuple(map(AxisLabel, names)), tuple(range(ndim)))
 
 
-def _open(name: str, given: Any, options: Options) -> tuple[Source, str | None]:
+def _open(name: str, given: Any, options: Options, out: Location | None) -> tuple[Source, str | None]:
     if isinstance(given, str | os.PathLike):
-        return open_path(name, os.fspath(given), options)
+        return open_path(name, os.fspath(given), options, out)
     if isinstance(given, ZarrArray):
-        source = open_zarr(name, given, options)
+        source = open_zarr(name, given, options, out)
         return source, str(source.location)
     if isinstance(given, np.ndarray | np.generic | list | tuple | int | float | complex):
         try:

@@ -1,133 +1,144 @@
-"""The path that every product takes: survey the workers, plan, begin the output, run, finish it."""
+"""The path that every product takes: look at the output, plan, compute what is left, check it, seal it."""
 
-import contextlib
-import logging
-import math
-from dataclasses import dataclass
-from typing import Any
-
-from dask.utils import format_bytes
-
-from dcgemm.errors import InputValueError
-from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.ops.labels import MATRIX_AXES, Labels, coordinates, name_axes
-from dcgemm.ops.operands import Input
+from dcgemm.errors import ComputeError
+from dcgemm.ops.labels import MATRIX_AXES, coordinates, name_axes
+from dcgemm.ops.operands import open_input
+from dcgemm.ops.planning import Planned, plan_product, warn_of_rereading
 from dcgemm.ops.result import Result
-from dcgemm.plan.planner import Plan, plan_with_chunks
-from dcgemm.plan.traffic import least_read
-from dcgemm.runtime.cluster import connect
+from dcgemm.ops.session import executor_for, staged
+from dcgemm.ops.statement import Product
+from dcgemm.ops.verdict import verify_product
+from dcgemm.ops.witness import Witness
+from dcgemm.plan.remainder import Remainder
+from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.job import Job, Operand
+from dcgemm.runtime.multiplying import Multiplying
 from dcgemm.runtime.progress import progress_bar
 from dcgemm.runtime.report import Tally
-from dcgemm.runtime.survey import CALLER_MEMORY, fleet_of, wait_for_offers
-from dcgemm.spec.arrays import DType
+from dcgemm.runtime.survey import own_offer
+from dcgemm.spec.limits import check_chunks, check_shape
 from dcgemm.spec.options import Options
-from dcgemm.spec.problem import Axes, Layout, Problem
-from dcgemm.spec.region import Shape
-from dcgemm.spec.resources import Fleet
-from dcgemm.store.output import Contents, Output, refuse_overlap
+from dcgemm.spec.region import Region, Shape
+from dcgemm.store.destination import in_place, refuse_overlap
+from dcgemm.store.metadata import Json
+from dcgemm.store.output import Contents, Output, Run
 from dcgemm.store.sink import AxesSink
-from dcgemm.version import __version__
-
-
-@dataclass(frozen=True)
-class Product:
-    """alpha·A·B + beta·C, as an operation states it."""
-
-    a: Input  # viewed as (*batch, M, K)
-    b: Input  # viewed as (*batch, N, K)
-    c: Input | None  # viewed as (*batch, M, N)
-    alpha: complex
-    beta: complex
-    dtype: DType
-    shape: Shape  # (*batch, M, N)
-    labels: Labels  # of those axes
-    out_axes: Axes  # None for an M or N that the result lacks, because an operand is a vector
-    provenance: dict[str, Any]
-
-    @property
-    def inputs(self) -> list[Input]:
-        return [self.a, self.b, self.c] if self.c else [self.a, self.b]
-
-    def stored(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(item for item, axis in zip(per_axis, self.out_axes, strict=True) if axis is not None)
+from dcgemm.store.source import Source, viewed_region
 
 
 def run_product(product: Product, output: Output, options: Options, tally: Tally) -> Result:
-    refuse_overlap(output.location, [(x.name, place) for x in product.inputs for place in x.places])
-    contents = _contents(product, output, options)
-    output.check(contents)
+    output = _clear_of_operands(product, output, options)
+    _check_limits(product)
+    parameters = {"dtype": product.dtype.name, "method": options.method, "missing": options.missing}
+    named = {"run_id": options.run_id} if options.run_id else {}
+    witness = Witness(product.inputs, product.read, product.parameters | parameters | named)
+    contents = _contents(product, output, options, witness)
 
-    a, b = product.a.source.layout, product.b.source.layout
-    depth = a.shape[-1] if product.alpha else 0
-    factors, addend = [product.a, product.b] if depth else [], product.c if product.beta else None
-    read = [*factors, addend] if addend else factors
-    problem = Problem(product.dtype, product.shape, depth, a, b, addend.source.layout if addend else None)
+    finished, verification = output.check(contents), None
+    if finished is None:
+        with executor_for(product.read, options) as executor:
+            planned = plan_product(product, output, contents, executor.offers, options)
+            if not options.dry_run:
+                executor.listeners.append(tally)
+                verification = _produce(product, output, contents, planned, witness, executor)
+    else:  # which needs no workers
+        planned = plan_product(product, output, contents, [own_offer(options.threads)], options)
+        tally(Resumed(1, planned.plan.problem.flops))
+        verification = finished.get("verification")
+        if options.verify and not verification and not options.dry_run and finished.get("into") != "c":
+            verification = _verify_finished(product, output, options)
 
-    def out_layout(chunks: Shape) -> Layout:
-        return output.layout(contents, product.stored(chunks)).viewed(product.out_axes)
-
-    with connect(options) as client, contextlib.ExitStack() as stack:
-        offers = wait_for_offers(client, [x.stored for x in read if not x.staging], options.timeout)
-        *batch, m, n = problem.shape
-        # Any worker can run the narrowest one's kernel, and all then give the same bits.
-        target = min(offer.target for offer in offers)
-        backend = CpuBackend.for_shape(problem.dtype, target, math.prod(batch), m, n, depth)
-        fleet = fleet_of(offers, options.memory)
-        held = _held_by_worker(output.held_bytes(contents), fleet)
-        plan, chunks = plan_with_chunks(problem, out_layout, backend.model, fleet, held)
-        if options.dry_run:
-            return Result(None, None, plan, contents.dims, contents.coordinates)
-
-        _warn_of_rereading(plan)
-        for operand in read:
-            if operand.staging:
-                stack.enter_context(operand.staging.staged(client))
-        with (
-            output.writing(contents, product.stored(chunks)) as sink,
-            progress_bar(problem.flops, options.progress) as bar,
-        ):
-            job = Job(
-                problem.dtype,
-                backend,
-                tuple(Operand(factor.source, factor.conjugate) for factor in factors),
-                Operand(addend.source) if addend else None,
-                AxesSink(sink, product.out_axes),
-                product.alpha,
-                product.beta,
-            )
-            Executor(client, plan, job, [tally, bar], options.timeout).run(offers)
-    return Result(output.array(), tally.report(plan), plan, contents.dims, contents.coordinates)
+    if options.dry_run:
+        return Result(None, None, planned.plan, contents.dims, contents.coordinates)
+    unguarded = tuple(operand.name for operand in product.read if operand.stored.unguarded)
+    report = tally.report(planned.plan, unguarded, verification)
+    return Result(output.array(), report, planned.plan, contents.dims, contents.coordinates)
 
 
-def _contents(product: Product, output: Output, options: Options) -> Contents:
+def _produce(
+    product: Product,
+    output: Output,
+    contents: Contents,
+    planned: Planned,
+    witness: Witness,
+    executor: Executor,
+) -> Json | None:
+    """Returns the verdict, if there was a verification."""
+    warn_of_rereading(planned.plan)
+    verification = None
+    witness.call()  # before anything is read
+    with staged(product.read, executor), output.writing(contents, planned.chunks) as run:
+        if run.computed:
+            executor.emit(Resumed(1, planned.plan.problem.flops))
+        else:
+            _compute(product, planned, run, executor)
+            verdict = None
+            if executor.options.verify:
+                verdict = verify_product(product, run.result(), executor, held=planned.plan.held)
+            witness.confirm(run, contents.shape)
+            if verdict is not None and not verdict.ok:
+                run.forget([_region(block, contents.shape) for block in verdict.bad_blocks])
+                raise ComputeError(f"the result was not finished, as it failed its check. {verdict}")
+            verification = None if verdict is None else verdict.to_dict()
+        run.seal(executor.each, verification)
+    return verification
+
+
+def _compute(product: Product, planned: Planned, run: Run, executor: Executor) -> None:
+    plan, all_of_k = planned.plan, range(product.depth)
+    kept = {
+        viewed_region(unit, product.out_axes): tuple(partial or all_of_k for partial in partials)
+        for unit, partials in run.kept(executor.each).items()
+    }
+    remainder = Remainder(plan, kept)
+    executor.emit(Resumed(remainder.share_done, remainder.flops_done))
+    job = Job(
+        product.dtype,
+        planned.backend,
+        tuple(Operand(factor.source, factor.conjugate) for factor in product.factors),
+        Operand(product.addend.source) if product.addend else None,
+        AxesSink(run.sink, product.out_axes),
+        product.alpha,
+        product.beta,
+    )
+    with progress_bar(plan.problem.flops, remainder.flops_done, executor.options.progress) as bar:
+        executor.listeners.append(bar)
+        executor.run(Multiplying(plan, job, remainder.shares(), remainder.stored(), executor.emit))
+        executor.listeners.remove(bar)
+
+
+def _verify_finished(product: Product, output: Output, options: Options) -> Json:
+    result: Source = open_input("out", output.array(), options, None).stored
+    with executor_for(product.read, options) as executor:
+        verdict = verify_product(product, result, executor)
+    if not verdict.ok:
+        raise ComputeError(f"the finished result fails its check. {verdict}")
+    return verdict.to_dict()
+
+
+def _region(block: tuple[slice, ...], shape: Shape) -> Region:
+    return tuple(range(length)[part] for length, part in zip(shape, block, strict=True))
+
+
+def _clear_of_operands(product: Product, output: Output, options: Options) -> Output:
+    others = product.inputs
+    if product.c and output.location and product.c.place == str(output.location):
+        output, others = in_place(output, bool(product.beta), options), [product.a, product.b]
+    refuse_overlap(output.location, [(operand.name, place) for operand in others for place in operand.places])
+    return output
+
+
+def _check_limits(product: Product) -> None:
+    for operand in product.read:
+        check_shape(operand.name, operand.shape)
+        check_chunks(operand.name, operand.stored.layout)
+    check_shape("the result", product.stored(product.shape))
+
+
+def _contents(product: Product, output: Output, options: Options, witness: Witness) -> Contents:
     unnamed = (*(f"batch_{axis}" for axis in range(len(product.shape) - 2)), *MATRIX_AXES)
     labels = product.stored(product.labels)
     dims = name_axes(labels, [output.axis_prefix + name for name in product.stored(unnamed)], options.dims)
-    operands = {operand.name: operand.describe() for operand in product.inputs}
-    provenance = {
-        "version": __version__,
-        **product.provenance,
-        "method": options.method,
-        "operands": operands,
-    }
-    return Contents(product.stored(product.shape), product.dtype, dims, coordinates(labels, dims), provenance)
-
-
-def _warn_of_rereading(plan: Plan) -> None:
-    read, least = plan.cost.bytes_read, least_read(plan.problem, plan.fleet.memory)
-    if read > max(8 * least, 16 << 30):
-        logging.getLogger("dcgemm").warning(
-            f"This product will decode {format_bytes(read)}, {read // least} times what it must, because its "
-            "operands' chunks do not suit its budget. Squarer chunks or more memory would make it faster"
-        )
-
-
-def _held_by_worker(result_bytes: int, fleet: Fleet) -> int:
-    """A result in memory counts against the budget of a worker in the caller's process."""
-    if fleet.remote and result_bytes > CALLER_MEMORY:
-        raise InputValueError(
-            f"the result takes {format_bytes(result_bytes)}, more than this process has. Give `out`"
-        )
-    return 0 if fleet.remote else result_bytes
+    shape = product.stored(product.shape)
+    return Contents(shape, product.dtype, dims, coordinates(labels, dims), witness.call, product.depth)

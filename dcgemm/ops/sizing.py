@@ -12,7 +12,8 @@ from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import Shape
 from dcgemm.spec.resources import Fleet
-from dcgemm.store.output import Contents, NewArray
+from dcgemm.store.new_array import NewArray
+from dcgemm.store.output import Contents
 from dcgemm.store.scratch import describe_scratch, scratch_location
 
 
@@ -32,5 +33,5 @@ def plan_sizes(
     problem = Problem(dtype, shape, depth, operand(m), operand(n))
     kernel = CpuBackend.for_shape(dtype, host_target(), math.prod(batch), m, n, depth).model
     kernel = replace(kernel, flop_rate=flop_rate or kernel.flop_rate)
-    out = partial(NewArray(nowhere, Options()).layout, Contents(shape, dtype, None, {}, {}))
+    out = partial(NewArray(nowhere, Options()).layout, Contents(shape, dtype, None, {}))
     return plan_with_chunks(problem, out, kernel, fleet)[0]

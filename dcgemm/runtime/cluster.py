@@ -24,7 +24,7 @@ from dcgemm.errors import ClusterError, InputTypeError, InputValueError
 from dcgemm.spec.options import Options
 
 _CONNECT_SECONDS = 10.0
-_OUR_KEY = re.compile(r"(workspace|pad|product|combine)-\d")
+_OUR_KEY = re.compile(r"(workspace|pad|product|combine|recheck|copy|verify)-\d")
 # Housekeeping that a single worker has no use for, and that takes 3% of a core and 10 MiB.
 _EMBEDDED_SETTINGS = {
     "distributed.admin.low-level-log-length": 10,

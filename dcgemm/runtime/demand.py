@@ -1,13 +1,10 @@
 """Makes an adaptive cluster grow."""
 
-import math
 import secrets
 from typing import Any
 
 from dask.task_spec import Task
 from distributed import Client, Future
-
-from dcgemm.plan.planner import Plan
 
 _MOST_DEMAND = 2000
 
@@ -15,12 +12,9 @@ _MOST_DEMAND = 2000
 class Demand:
     """Tells an adaptive cluster that there is more work than the windows show, with tasks that cannot run."""
 
-    def __init__(self, client: Client, plan: Plan) -> None:
-        self._client, self._futures = client, list[Future[Any]]()
-        # Dask expects an unknown task to take half a second, and asks for no more threads than tasks.
-        self._count = (
-            min(math.ceil(2 * plan.cost.work) + plan.cost.shares, _MOST_DEMAND) if plan.fleet.remote else 0
-        )
+    def __init__(self, client: Client, count: int) -> None:
+        """Dask expects each of `count` unknown tasks to take half a second."""
+        self._client, self._count, self._futures = client, min(count, _MOST_DEMAND), list[Future[Any]]()
 
     def adjust(self, wanted: bool) -> None:
         if not wanted:

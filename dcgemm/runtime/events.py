@@ -31,5 +31,13 @@ class WorkerLeft:
     flops_lost: int  # which another worker will do again
 
 
-Event = TaskEnded | Counted | WorkerJoined | WorkerLeft
+@dataclass(frozen=True)
+class Resumed:
+    """Work that earlier runs have done."""
+
+    share: float
+    flops: int
+
+
+Event = Resumed | TaskEnded | Counted | WorkerJoined | WorkerLeft
 Listener = Callable[[Event], None]

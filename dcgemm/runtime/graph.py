@@ -2,62 +2,31 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import List, TaskRef
 from dask.typing import Key
 
 from dcgemm.plan.assignment import Share
 from dcgemm.plan.planner import Plan
 from dcgemm.plan.tiling import divide
 from dcgemm.runtime import tasks
-from dcgemm.runtime.backlog import Fold
+from dcgemm.runtime.folds import Fold
 from dcgemm.runtime.job import Job, Operand
+from dcgemm.runtime.phase import Builder, Instruction, Release, Send, Submit
 from dcgemm.spec.arrays import flops_per_term
 from dcgemm.spec.region import Region, intersect, shape_of, size_of, within
 from dcgemm.spec.resources import Side
 from dcgemm.store.sink import Partial
-from dcgemm.store.source import Source
 
 
-@dataclass(frozen=True)
-class Submit:
-    task: Task
-    stream: str
-    nbytes: int = 0  # of its result
-    flops: int = 0
-    succeeds: Key | None = None  # a partial sum that it carries on, and whose bytes it takes over
-
-
-@dataclass(frozen=True)
-class Send:
-    """Copy a block from the caller's memory to the worker."""
-
-    key: Key
-    source: Source
-    region: Region
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class Release:
-    """No later task uses this value."""
-
-    key: Key
-
-
-Instruction = Submit | Send | Release
-
-
-class GraphBuilder:
+class GraphBuilder(Builder[Share | Fold]):
     """For one worker. Consecutive shares use the same pads where they can."""
 
-    def __init__(self, plan: Plan, job: Job, token: str, local: bool) -> None:
+    def __init__(self, plan: Plan, job: Job, local: bool) -> None:
+        super().__init__()
         self.plan, self.job, self.local = plan, job, local
-        self.token, self._serial = token, itertools.count()
-        self.workspace: Key = (f"workspace-{token}", 0)
         self._pads: dict[tuple[Side, Region], Key] = {}
 
     def instructions(self, work: Share | Fold) -> Iterator[Instruction]:
@@ -107,7 +76,8 @@ class GraphBuilder:
         operands: list[Any] = []
         for side in Side:
             padded = problem.feeding(side, pad)
-            key = yield from self._pad(side, (*padded, k))
+            first_use = not any(span.start for axis, span in enumerate(pad) if not problem.spans(side, axis))
+            key = yield from self._pad(side, (*padded, k), first_use)
             operands += [TaskRef(key), within(problem.feeding(side, block), padded)]
         task = self._task("product", tasks.product, *operands, total and TaskRef(total))
         nbytes = 0 if total else self.plan.kernel.sum_bytes(shape_of(block))
@@ -116,10 +86,10 @@ class GraphBuilder:
             yield Release(total)
         return task.key
 
-    def _pad(self, side: Side, region: Region) -> Generator[Instruction, None, Key]:
+    def _pad(self, side: Side, region: Region, first_use: bool) -> Generator[Instruction, None, Key]:
         if (side, region) not in self._pads:
             sent = yield from self._send(self.job.factors[side], region)
-            task = self._task("pad", tasks.pad, side, region, *map(TaskRef, sent))
+            task = self._task("pad", tasks.pad, side, region, first_use, *map(TaskRef, sent))
             yield Submit(task, "pad", self.plan.kernel.packed_bytes(side, shape_of(region)))
             yield from map(Release, sent)
             self._pads[side, region] = task.key
@@ -148,8 +118,3 @@ class GraphBuilder:
         key = f"sent-{self.token}-{next(self._serial)}"
         yield Send(key, operand.source, region, 2 * size_of(region) * operand.source.dtype.itemsize)
         return [key]
-
-    def _task(self, stream: str, function: Callable[..., Any], *arguments: Any) -> Task:
-        return Task(
-            (f"{stream}-{self.token}", next(self._serial)), function, TaskRef(self.workspace), *arguments
-        )

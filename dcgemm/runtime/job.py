@@ -1,14 +1,13 @@
-"""All that a worker needs to know about a job. It is sent to each worker once."""
+"""All that a worker needs to know about a product."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dcgemm.kernels.protocol import Backend
-from dcgemm.spec.arrays import Array, DType
+from dcgemm.spec.arrays import Array, DType, Piece
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, shape_of
 from dcgemm.store.sink import Partial, Sink
@@ -35,15 +34,14 @@ class Outbox:
     def check(self) -> None:
         """There is nothing to see from here."""
 
-    @contextlib.contextmanager
-    def writing(self, unit: Region, partial: Partial, porter: Porter) -> Iterator[Array]:
-        yield (values := np.empty(shape_of(unit), self.dtype))
-        self.parcels.append((unit, partial, values))
+    def filling(self, region: Region, partial: Partial, porter: Porter) -> Iterator[Piece]:
+        yield region, (values := np.empty(shape_of(region), self.dtype))
+        self.parcels.append((region, partial, values))
 
     def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array:
         raise AssertionError("the caller folds the partial sums that it holds")
 
-    def discard(self, units: Iterable[Region], partial: range) -> None:
+    def discard(self, regions: Sequence[Region], partials: Sequence[range]) -> None:
         raise AssertionError("the caller discards the partial sums that it holds")
 
 
@@ -73,3 +71,6 @@ class Job:
             if operand and operand.source:
                 operand.source.check()
         self.sink.check()
+
+    def prepare(self) -> None:
+        self.backend.prepare()

@@ -12,10 +12,11 @@ _STYLE = "{percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {elapsed} gone, {remaining
 
 
 @contextlib.contextmanager
-def bar(total: int, unit: str, shown: bool | None) -> Iterator[Callable[[int], object]]:
+def bar(total: int, unit: str, shown: bool | None, done: int = 0) -> Iterator[Callable[[int], object]]:
     """By default it shows on a terminal only, and only once the job has taken half a second."""
     with tqdm(
         total=total,
+        initial=done,
         unit=unit,
         unit_scale=True,
         smoothing=0,  # products end in bursts, so a moving average would jump about
@@ -28,8 +29,8 @@ def bar(total: int, unit: str, shown: bool | None) -> Iterator[Callable[[int], o
 
 
 @contextlib.contextmanager
-def progress_bar(flops: int, shown: bool | None) -> Iterator[Listener]:
-    with bar(flops, "FLOP", shown) as advance:
+def progress_bar(flops: int, done: int, shown: bool | None) -> Iterator[Listener]:
+    with bar(flops, "FLOP", shown, done) as advance:
 
         def listen(event: Event) -> None:
             if isinstance(event, TaskEnded):

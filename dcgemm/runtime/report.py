@@ -1,6 +1,7 @@
 """What happened in a run."""
 
 import dataclasses
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 from dask.utils import format_bytes, format_time
 
 from dcgemm.plan.planner import Plan
-from dcgemm.runtime.events import Counted, Event, TaskEnded, WorkerJoined, WorkerLeft
+from dcgemm.runtime.events import Counted, Event, Resumed, TaskEnded, WorkerJoined, WorkerLeft
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,28 @@ class Report:
     pad_seconds: float
     product_seconds: float
     combine_seconds: float
+    flops_resumed: int
+    without_checksums: tuple[str, ...]
+    verification: dict[str, Any] | None
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(self) | {"without_checksums": list(self.without_checksums)}
 
     def __str__(self) -> str:
-        summary = (
-            f"{format_time(self.seconds)}, {self.flops / self.seconds / 1e9:,.1f} GFLOP/s, "
-            f"occupancy {self.occupancy:.0%}; read {format_bytes(self.bytes_read)}, "
-            f"wrote {format_bytes(self.bytes_written)}"
-        )
-        return summary + (
-            f"; {self.absent_chunks:,} absent chunks read as fill values" if self.absent_chunks else ""
-        )
+        rate = (self.flops - self.flops_resumed) / self.seconds / 1e9
+        parts = [
+            f"{format_time(self.seconds)}, {rate:,.1f} GFLOP/s, occupancy {self.occupancy:.0%}",
+            f"read {format_bytes(self.bytes_read)}, wrote {format_bytes(self.bytes_written)}",
+        ]
+        if self.blocks_resumed:
+            parts.append(f"{self.flops_resumed / self.flops if self.flops else 1:.0%} was done already")
+        if self.absent_chunks:
+            parts.append(f"{self.absent_chunks:,} absent chunks read as fill values")
+        if self.without_checksums:
+            parts.append(f"no checksums in {', '.join(self.without_checksums)}")
+        if self.verification:
+            parts.append("verified")
+        return "; ".join(parts)
 
 
 class Tally:
@@ -51,11 +61,14 @@ class Tally:
         self._started = started
         self._counts: Counter[str] = Counter()
         self._slots: dict[str, int] = {}
+        self._resumed = Resumed(0, 0)
         self._present: set[str] = set()
         self._slot_seconds, self._counted_until = 0.0, started
 
     def __call__(self, event: Event) -> None:
         match event:
+            case Resumed():
+                self._resumed = event
             case TaskEnded():
                 self._counts["tasks"] += 1
             case Counted(counts):
@@ -68,23 +81,30 @@ class Tally:
                 self._count_slots()
                 self._present.discard(worker)
 
-    def report(self, plan: Plan) -> Report:
+    def report(
+        self, plan: Plan, without_checksums: tuple[str, ...], verification: dict[str, Any] | None
+    ) -> Report:
         self._count_slots()
         counts = self._counts
-        streams = [counts[stream] / 1e9 for stream in ("pad", "product", "combine")]
+        pad, product, combine = (counts[stream] / 1e9 for stream in ("pad", "product", "combine"))
         return Report(
             time.perf_counter() - self._started,
             plan.problem.flops,
             counts["bytes_read"],
             counts["bytes_written"],
             plan.cost.blocks,
-            0,
+            math.ceil(plan.cost.blocks * self._resumed.share),
             counts["tasks"],
             counts["absent_chunks"],
             len(self._slots),
             # Pads and combines may find cores beside the slots.
-            min(1.0, sum(streams) / self._slot_seconds) if self._slot_seconds else 0.0,
-            *streams,
+            min(1.0, (pad + product + combine) / self._slot_seconds) if self._slot_seconds else 0.0,
+            pad,
+            product,
+            combine,
+            self._resumed.flops,
+            without_checksums,
+            verification,
         )
 
     def _count_slots(self) -> None:

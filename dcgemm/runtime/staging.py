@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask.utils import format_bytes
-from distributed import Client
 
 from dcgemm.errors import ComputeError, InputNotFoundError, InputValueError
 from dcgemm.plan.extents import choose_chunks
-from dcgemm.runtime.survey import survey
+from dcgemm.runtime.roster import Roster
+from dcgemm.runtime.survey import wait_for_offers
 from dcgemm.spec.options import Options
 from dcgemm.store.location import Location
 from dcgemm.store.opening import place_behind
@@ -57,10 +57,10 @@ class Staging:
         return tuple(filter(None, (place_behind(getattr(item, "value", item)) for item in held)))
 
     @contextlib.contextmanager
-    def staged(self, client: Client) -> Iterator[None]:
+    def staged(self, roster: Roster, timeout: float) -> Iterator[None]:
         with created(self.source) as target:
             try:
-                survey(client, sources=[self.source])
+                wait_for_offers(roster, [self.source], timeout)
             except InputNotFoundError as error:
                 raise InputNotFoundError(f"{error}, and name a folder on it as scratch") from None
             try:
@@ -68,7 +68,7 @@ class Staging:
                     stores = self.array.rechunk(self.source.layout.unit).store(
                         target, lock=False, compute=False
                     )
-                    client.compute(stores, sync=True)
+                    roster.client.compute(stores, sync=True)
             except Exception as error:
                 raise ComputeError(
                     f"{self.source.name}: computing the Dask array failed: {error!r}"

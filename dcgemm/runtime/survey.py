@@ -1,19 +1,24 @@
 """Asks workers what they have to offer, and whether they can see the operands."""
 
+import concurrent.futures
 import os
-import pickle
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from dask.system import CPU_COUNT
-from distributed import Client, Status, Worker
+from distributed import Status, Worker
 from distributed.system import MEMORY_LIMIT
 
 from dcgemm.errors import ClusterError, DcgemmError
 from dcgemm.kernels.cpu.target import Target, host_target
-from dcgemm.runtime.workspace import reserved_bytes, seen_from
+from dcgemm.runtime.cluster import in_background
+from dcgemm.runtime.demand import Demand
+from dcgemm.runtime.roster import Roster
+from dcgemm.runtime.workspace import Sealed, reserved_bytes, seen_from
 from dcgemm.spec.resources import Fleet, budget_within
 from dcgemm.store.source import Source
 from dcgemm.version import __version__
@@ -52,10 +57,10 @@ class Offer:
         return min(memory, self.capacity) if self.memory_limit else memory
 
 
-def _offer(pickled_sources: bytes | None, dask_worker: Worker) -> Offer | DcgemmError:
+def _offer(sources: Sealed[list[Source]] | None, dask_worker: Worker) -> Offer | DcgemmError:
     try:
         with seen_from(dask_worker.address):
-            for source in pickle.loads(pickled_sources) if pickled_sources else ():
+            for source in sources.open() if sources else ():
                 source.check()
     except DcgemmError as error:
         return error
@@ -74,56 +79,78 @@ def _offer(pickled_sources: bytes | None, dask_worker: Worker) -> Offer | Dcgemm
     )
 
 
-def survey(client: Client, addresses: list[str] | None = None, sources: Sequence[Source] = ()) -> list[Offer]:
-    """The offers of the workers that answer, in a fixed order."""
-    stored = [source for source in sources if not source.layout.resident]
-    distant = stored and not _address(client).startswith("inproc")
-    try:
-        answers = client.run(
-            _offer, pickle.dumps(stored) if distant else None, workers=addresses, on_error="return"
+def own_offer(threads: int | None) -> Offer:
+    """What the embedded cluster would offer, without starting it."""
+    process = _PROCESS, os.getpid()
+    return Offer("", "", __version__, process, True, threads or CPU_COUNT, 0, MEMORY_LIMIT, 0, host_target())
+
+
+class Survey:
+    """Asks each worker apart, so that one that is frozen does not hold up the others."""
+
+    def __init__(self, roster: Roster, sources: Sequence[Source] = ()) -> None:
+        stored = [source for source in sources if not source.layout.resident]
+        self._client, self._sources = (
+            roster.client,
+            Sealed.of(stored) if stored and not roster.embedded else None,
         )
-    except OSError as error:
-        raise ClusterError(f"lost the scheduler at {_address(client)}: {error}") from error
-    offers = []
-    for address, answer in answers.items():
-        if isinstance(answer, DcgemmError):
-            raise answer
-        if isinstance(answer, OSError):  # it has just gone
-            continue
-        if isinstance(answer, Exception) or answer.version != __version__:
-            cause = repr(answer) if isinstance(answer, Exception) else f"it has version {answer.version}"
-            raise ClusterError(
-                f"worker {address} cannot run dcgemm {__version__}: {cause}. Install that version there"
-            )
-        offers.append(answer)
-    return sorted(offers, key=lambda offer: (-offer.slots, offer.address))
+        self.unanswered: dict[str, concurrent.futures.Future[dict[str, Any]]] = {}
+
+    def offers(self, addresses: Set[str], patience: float) -> list[Offer]:
+        """Of those that answer in time. The others' answers are kept for the next call."""
+        self.unanswered = {
+            address: self.unanswered.get(address) or self._ask(address) for address in addresses
+        }
+        answered = concurrent.futures.wait(self.unanswered.values(), patience).done
+        addresses = {address for address, asked in self.unanswered.items() if asked in answered}
+        return list(filter(None, (_accepted(address, self.unanswered.pop(address)) for address in addresses)))
+
+    def _ask(self, address: str) -> "concurrent.futures.Future[dict[str, Any]]":
+        call = partial(self._client.run, _offer, self._sources, workers=[address], on_error="return")
+        return in_background(self._client, call)
 
 
-def wait_for_offers(client: Client, sources: Sequence[Source], timeout: float) -> list[Offer]:
-    if offers := survey(client, sources=sources):
-        return offers
-    deadline = time.monotonic() + timeout
-    # Makes an adaptive cluster start a worker. Named apart from `Demand`'s tasks, or Dask would learn from
-    # this one that they take no time, and never grow for them.
-    demand = client.submit(int, key=f"wake-{uuid.uuid4().hex}")
+def _accepted(address: str, asked: "concurrent.futures.Future[dict[str, Any]]") -> Offer | None:
+    answer = asked.exception() or asked.result().get(address)
+    if isinstance(answer, DcgemmError):
+        raise answer
+    if answer is None or isinstance(answer, OSError):  # it has just gone
+        return None
+    if isinstance(answer, BaseException) or answer.version != __version__:
+        cause = repr(answer) if isinstance(answer, BaseException) else f"it has version {answer.version}"
+        raise ClusterError(
+            f"worker {address} cannot run dcgemm {__version__}: {cause}. Install that version there"
+        )
+    offer: Offer = answer
+    return offer
+
+
+def wait_for_offers(roster: Roster, sources: Sequence[Source], timeout: float) -> list[Offer]:
+    """Of all workers that are in working order, in a fixed order. At least one."""
+    survey, offers, deadline = Survey(roster, sources), dict[str, Offer](), time.monotonic() + timeout
+    demand = Demand(roster.client, 1)
     try:
-        while not client.nthreads() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        time.sleep(_GATHERING)
-        if offers := survey(client, sources=sources):
-            return offers
+        while True:
+            working = roster.working()
+            offers |= {
+                offer.address: offer for offer in survey.offers(working - offers.keys(), roster.interval)
+            }
+            if offers and not survey.unanswered:
+                return sorted(offers.values(), key=lambda offer: (-offer.slots, offer.address))
+            if not survey.unanswered:
+                if time.monotonic() >= deadline:
+                    raise no_worker(roster, timeout)
+                demand.adjust(wanted=True)
+                while not roster.working() and time.monotonic() < deadline:
+                    time.sleep(0.1)
+                time.sleep(_GATHERING)
     finally:
-        demand.release()
-    raise no_worker(client, timeout)
+        demand.withdraw()
 
 
-def _address(client: Client) -> str:
-    return str(client.scheduler and client.scheduler.address)
-
-
-def no_worker(client: Client, timeout: float) -> ClusterError:
+def no_worker(roster: Roster, timeout: float) -> ClusterError:
     return ClusterError(
-        f"no usable worker came to the scheduler at {_address(client)} in {timeout:g} s. "
+        f"no usable worker came to the scheduler at {roster.scheduler} in {timeout:g} s. "
         "Start workers, or raise timeout"
     )
 

@@ -1,17 +1,16 @@
 """The tasks of the three streams. None changes its inputs, so any may run twice."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dcgemm.kernels.protocol import Buffer, PackedBuffer
-from dcgemm.runtime.job import Outbox
+from dcgemm.runtime.job import Job, Outbox
+from dcgemm.runtime.phase import Receipt
 from dcgemm.runtime.workspace import Workspace
 from dcgemm.spec.arrays import Array, Piece
-from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, cells, index, intersect, leading, shape_of, size_of, whole, within
 from dcgemm.spec.resources import Side
 from dcgemm.store.sink import Partial, Sink
@@ -20,15 +19,9 @@ from dcgemm.store.source import Porter, read_whole
 _STRIP = 1 << 14  # elements: a temporary that stays in cache
 
 
-@dataclass(frozen=True)
-class Receipt:
-    """What a task that writes sends back."""
-
-    counts: Counter[str]
-    parcels: Sequence[tuple[Region, Partial, Array]] = ()
-
-
-def pad(workspace: Workspace, side: Side, region: Region, sent: Array | None = None) -> PackedBuffer:
+def pad(
+    workspace: Workspace[Job], side: Side, region: Region, first_use: bool, sent: Array | None = None
+) -> PackedBuffer:
     """Read and pack a (*batch, M or N, K) block of A or B."""
     operand, shape = workspace.job.factors[side], shape_of(region)
 
@@ -43,11 +36,13 @@ def pad(workspace: Workspace, side: Side, region: Region, sent: Array | None = N
         packed: PackedBuffer = workspace.job.backend.pack(
             side, shape, given, operand.conjugate, workspace.pool.allocate
         )
+        if not first_use:  # the report counts each absent chunk once, however many patches read it
+            del porter.counts["absent_chunks"]
     return packed
 
 
 def product(
-    workspace: Workspace,
+    workspace: Workspace[Job],
     a: PackedBuffer,
     a_part: Region,
     b: PackedBuffer,
@@ -64,7 +59,7 @@ def product(
 
 
 def combine(
-    workspace: Workspace,
+    workspace: Workspace[Job],
     region: Region,
     blocks: Sequence[Region],
     sums: Sequence[Sequence[Buffer]],
@@ -82,21 +77,20 @@ def combine(
         if job.addend and job.addend.source and not (partial and partial.start):
             addend = read_whole(job.addend.source, region, porter)
         unpacked = [[job.backend.unpack(total) for total in splits] for splits in sums]
-        for unit in write_units(sink.layout, region):
+        for unit, target in sink.filling(region, partial, porter):
             workspace.stop_if_closed()
-            with sink.writing(unit, partial, porter) as target:
-                if not blocks:
-                    target[...] = 0
-                for block, splits in zip(blocks, unpacked, strict=True):
-                    if size_of(shared := intersect(block, unit)):
-                        terms = (split[index(within(shared, block))] for split in splits)
-                        _scale(_add_up(terms, target[index(within(shared, unit))]), job.alpha)
-                if addend is not None:
-                    _add_scaled(target, job.beta, addend[index(within(unit, region))])
-    return Receipt(workspace.take_counts(), sink.parcels if isinstance(sink, Outbox) else ())
+            if not blocks:
+                target[...] = 0
+            for block, splits in zip(blocks, unpacked, strict=True):
+                if size_of(shared := intersect(block, unit)):
+                    terms = (split[index(within(shared, block))] for split in splits)
+                    _scale(_add_up(terms, target[index(within(shared, unit))]), job.alpha)
+            if addend is not None:
+                _add_scaled(target, job.beta, addend[index(within(unit, region))])
+    return Receipt(workspace.take_counts(), sink.parcels if isinstance(sink, Outbox) else None)
 
 
-def fold(workspace: Workspace, region: Region, partials: Sequence[range], into: Partial) -> Receipt:
+def fold(workspace: Workspace[Job], region: Region, partials: Sequence[range], into: Partial) -> Receipt:
     with workspace.moving("combine") as porter:
         fold_partials(workspace.job.sink, region, partials, into, porter)
     return Receipt(workspace.take_counts())
@@ -106,13 +100,9 @@ def fold_partials(
     sink: Sink, region: Region, partials: Sequence[range], into: Partial, porter: Porter
 ) -> None:
     """Add partial sums from left to right, so the bits do not depend on how many are folded at once."""
-    for unit in write_units(sink.layout, region):
-        with sink.writing(unit, into, porter) as target, np.errstate(all="ignore"):
+    for unit, target in sink.filling(region, into, porter):
+        with np.errstate(all="ignore"):
             _add_up((sink.read_partial(unit, partial, porter) for partial in partials), target)
-
-
-def write_units(layout: Layout, region: Region) -> Iterable[Region]:
-    return [region] if layout.exact else cells(region, layout.unit)
 
 
 def _add_up(terms: Iterator[Array], target: Array) -> Array:

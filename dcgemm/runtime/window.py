@@ -6,21 +6,19 @@ to it in order, each only when its result fits in the plan's window beside the v
 
 import concurrent.futures
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
 from dask.typing import Key
-from distributed import Client, Future
+from distributed import Future
 
-from dcgemm.plan.memory import STEPS_IN_FLIGHT, chains
-from dcgemm.runtime.backlog import Work
 from dcgemm.runtime.cluster import in_background
-from dcgemm.runtime.graph import GraphBuilder, Instruction, Release, Send, Submit
-from dcgemm.runtime.tasks import Receipt
-from dcgemm.runtime.workspace import WorkerUnavailableError
+from dcgemm.runtime.phase import Builder, Instruction, Needs, Receipt, Release, Send, Submit
+from dcgemm.runtime.roster import Roster
 from dcgemm.store.source import Porter, read_whole
 
 _AHEAD_OF_PRODUCTS = 1 << 40
@@ -38,7 +36,7 @@ class _Value:
 
 @dataclass
 class Progress:
-    work: Work
+    work: Hashable
     unfinished: int = 1  # tasks, and one until all have been submitted
     flops: int = 0  # done so far
 
@@ -46,17 +44,16 @@ class Progress:
 class Window:
     def __init__(
         self,
-        client: Client,
+        roster: Roster,
         address: str,
-        builder: GraphBuilder,
+        builder: Builder[Any],
+        needs: Needs,
         opening: Task,
         notify: Callable[[tuple["Window", Key, Outcome]], None],
     ) -> None:
-        self.client, self.address, self.builder = client, address, builder
+        self.roster, self.client, self.address, self.builder = roster, roster.client, address, builder
         self.in_hand: list[Progress] = []
-        self._notify = notify
-        self._limit = builder.plan.memory.window
-        self._most_products = STEPS_IN_FLIGHT * chains(builder.plan.tiling)
+        self._needs, self._notify = needs, notify
         self._bytes = self._products = 0
         self._values: dict[Key, _Value] = {opening.key: _Value(0)}
         self._watched: dict[Key, tuple[Submit, Progress, list[Key]]] = {}
@@ -70,11 +67,11 @@ class Window:
     def wants_work(self) -> bool:
         return (
             self._pending is None
-            and self._products < self._most_products
-            and len(self.in_hand) < 2 * STEPS_IN_FLIGHT
+            and self._products < self._needs.products
+            and len(self.in_hand) < self._needs.in_hand
         )
 
-    def take(self, work: Work) -> None:
+    def take(self, work: Hashable) -> None:
         self.in_hand.append(Progress(work))
         self._pending = self.builder.instructions(work)
         self.advance()
@@ -121,6 +118,9 @@ class Window:
                 value.future.release()
         self._droppable = []
 
+    def work_of(self, key: Key) -> Hashable:
+        return self._watched[key][1].work
+
     def finish(self, key: Key) -> Submit:
         """Account for a task that has ended."""
         submit, progress, pinned = self._watched.pop(key)
@@ -133,7 +133,7 @@ class Window:
             self._unpin(used)
         return submit
 
-    def completed(self) -> list[Work]:
+    def completed(self) -> list[Hashable]:
         """Hand over the work whose tasks have all ended."""
         done = [progress.work for progress in self.in_hand if not progress.unfinished]
         self.in_hand = [progress for progress in self.in_hand if progress.unfinished]
@@ -148,16 +148,16 @@ class Window:
         def ended(outcome: Outcome) -> None:
             self._notify((self, future.key, outcome))
 
-        if self._watched[future.key][0].stream == "combine":
-            in_background(self.client, lambda: future).add_done_callback(ended)
-        else:  # its value stays on the worker
+        if self._watched[future.key][0].stream in ("pad", "product"):  # its value stays on the worker
             future.add_done_callback(ended)
+        else:
+            in_background(self.client, lambda: future).add_done_callback(ended)
 
     def _fits(self, instruction: Submit | Send) -> bool:
         if not self._watched:  # nothing would ever make room
             return True
-        room = not instruction.nbytes or self._bytes + instruction.nbytes <= self._limit
-        return room and self._products < 2 * self._most_products
+        room = not instruction.nbytes or self._bytes + instruction.nbytes <= self._needs.memory.window
+        return room and self._products < 2 * self._needs.products
 
     def _submit(self, submit: Submit, progress: Progress) -> None:
         key = submit.task.key
@@ -177,10 +177,8 @@ class Window:
 
     def _send(self, send: Send) -> None:
         block = read_whole(send.source, send.region, Porter())
-        try:
-            futures = self.client.scatter({send.key: block}, workers=[self.address], timeout=1)
-        except (KeyError, OSError) as error:  # the scheduler does not know the worker, or cannot reach it
-            raise WorkerUnavailableError from error
+        scatter = partial(self.client.scatter, {send.key: block}, workers=[self.address], timeout=1)
+        futures = self.roster.from_worker(self.address, in_background(self.client, scatter))
         self._values[send.key] = _Value(send.nbytes, future=futures[send.key])
         self._bytes += send.nbytes
 

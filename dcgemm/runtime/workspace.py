@@ -13,21 +13,24 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from distributed import Worker, get_worker, secede
 
 from dcgemm.errors import DcgemmError, RunError
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.runtime import malloc
-from dcgemm.runtime.job import Job
+from dcgemm.runtime.phase import Briefing, Needs
 from dcgemm.runtime.pool import Pool, mapped
 from dcgemm.store.source import Porter
 
-LOCAL_JOBS: dict[str, Job] = {}
+T = TypeVar("T")
+J = TypeVar("J", bound=Briefing)
+
+LOCAL_JOBS: dict[str, Briefing] = {}
 """By token, for workers in the caller's process, which share its arrays instead of copying them."""
 
-_open: "weakref.WeakSet[Workspace]" = weakref.WeakSet()
+_open: "weakref.WeakSet[Workspace[Any]]" = weakref.WeakSet()
 _open_lock = threading.Lock()
 
 
@@ -42,18 +45,30 @@ class Terms:
     token: str
     worker_id: str
     capacity: int  # bytes that all jobs together may take there
-    reserved: int  # bytes of that for this one
-    buffers: int
-    readers: int
-    writers: int
+    needs: Needs
 
 
-class Workspace:
-    def __init__(self, job: Job, terms: Terms) -> None:
+@dataclass(frozen=True, repr=False)
+class Sealed(Generic[T]):
+    """A value on its way to a worker. It may hold credentials, and Dask logs a failed call's arguments."""
+
+    pickled: bytes
+
+    @classmethod
+    def of(cls, value: T) -> "Sealed[T]":
+        return cls(pickle.dumps(value))
+
+    def open(self) -> T:
+        value: T = pickle.loads(self.pickled)
+        return value
+
+
+class Workspace(Generic[J]):
+    def __init__(self, job: J, terms: Terms) -> None:
         self.job, self.terms = job, terms
-        self.pool = Pool(terms.buffers)
+        self.pool = Pool(terms.needs.memory.buffers)
         self.cancellation = Cancellation()
-        self._porters = {"pad": _porters(terms.readers), "combine": _porters(terms.writers)}
+        self._porters = {stream: _porters(count) for stream, count in terms.needs.porters.items()}
         self._counts: Counter[str] = Counter()
         self._running = 0
         self._changed = threading.Condition()
@@ -108,7 +123,7 @@ class Workspace:
         self.cancellation.set()
         self.pool.close()
         with self._changed:
-            self._changed.wait_for(lambda: not self._running, timeout=3)
+            self._changed.wait_for(lambda: not self._running, timeout=2)
         self._relax_malloc()
 
 
@@ -121,10 +136,10 @@ def _porters(count: int) -> "queue.LifoQueue[Porter]":
 
 def reserved_bytes(worker_id: str) -> int:
     """By the jobs that are running on a worker."""
-    return sum(w.terms.reserved for w in _open_on(worker_id) if not w.cancellation.is_set())
+    return sum(w.terms.needs.memory.total for w in _open_on(worker_id) if not w.cancellation.is_set())
 
 
-def _open_on(worker_id: str) -> list[Workspace]:
+def _open_on(worker_id: str) -> list[Workspace[Any]]:
     with _open_lock:
         return [workspace for workspace in _open if workspace.terms.worker_id == worker_id]
 
@@ -132,22 +147,22 @@ def _open_on(worker_id: str) -> list[Workspace]:
 _reserving = threading.Lock()
 
 
-def open_workspace(terms: Terms, pickled_job: bytes | None) -> Workspace:
+def open_workspace(terms: Terms, sealed: Sealed[Briefing] | None) -> Workspace[Briefing]:
     """The first task of a job on each worker."""
     worker = get_worker()
     if worker.id != terms.worker_id:  # restarted on the same port; Dask would redo all its tasks at once
         raise WorkerUnavailableError("the worker was replaced")
-    job = LOCAL_JOBS[terms.token] if pickled_job is None else pickle.loads(pickled_job)
-    if pickled_job is not None:
+    job = LOCAL_JOBS[terms.token] if sealed is None else sealed.open()
+    if sealed:
         with seen_from(worker.address):
             job.check()
     with _reserving:
-        if not has_room(reserved_bytes(worker.id), terms.reserved, terms.capacity):
+        if not has_room(reserved_bytes(worker.id), terms.needs.memory.total, terms.capacity):
             raise WorkerUnavailableError("another job has this worker's memory")
         workspace = Workspace(job, terms)
         with _open_lock:
             _open.add(workspace)
-    job.backend.prepare()
+    job.prepare()
     return workspace
 
 

@@ -10,6 +10,7 @@ from dcgemm.spec.region import Region, Shape
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
+Bytes = bytes | memoryview
 
 Piece = tuple[Region, Array]
 """A region and its values. The array may be reused as soon as the next piece is asked for."""
@@ -17,6 +18,7 @@ Piece = tuple[Region, Array]
 Allocate = Callable[[Shape, DType], Array]
 """Like `numpy.empty`, aligned to 16 bytes. Large buffers come from one, so that they can be bounded."""
 
+BYTE = np.dtype(np.uint8)
 COMPUTE_TYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 
 

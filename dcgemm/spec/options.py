@@ -87,10 +87,12 @@ def _switch(value: Any) -> bool:
     return bool(value)
 
 
-def _unverified(value: Any) -> bool:
-    if _switch(value):
-        raise ValueError("this version cannot verify results")
-    return False
+def _label(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
+        raise TypeError("expected text or a whole number")
+    if not 0 < len(str(value).strip()) <= 200:
+        raise ValueError("expected 1 to 200 characters")
+    return str(value)
 
 
 def _one_of(*choices: str, later: str | None = None) -> Check:
@@ -126,9 +128,10 @@ class Options:
     compressors: Any = _option(None, _as_given, "NAME", "compress a new output: zstd, blosc or gzip")
     dims: tuple[str, ...] | None = _option(None, _names, "NAME,NAME", "names of the output's axes")
     attrs: dict[str, Any] | None = _option(None, _attributes, "JSON", "attributes of a new output")
-    overwrite: bool = _option(False, _switch, None, "replace a Zarr array or an unfinished output")
+    overwrite: bool = _option(False, _switch, None, "replace a Zarr array or another call's output")
     missing: str = _option("fill", _one_of("fill", "error"), "RULE", "an absent chunk is fill or an error")
-    verify: bool = _option(False, _unverified, None, "check the result (not available in this version)")
+    verify: bool = _option(False, _switch, None, "check the result before calling it finished")
+    run_id: str | None = _option(None, _label, "NAME", "names an update in place, which is then applied once")
     dry_run: bool = _option(False, _switch, None, "plan only; write nothing")
     progress: bool | None = _option(None, _switch, None, "show a progress bar (default: on a terminal)")
     storage_options: dict[str, Any] | None = _option(None, _mapping, "JSON", "fsspec's options for URLs")

@@ -5,20 +5,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 from numpy.lib.array_utils import byte_bounds
 
-from dcgemm.spec.arrays import Array, DType, Piece
+from dcgemm.spec.arrays import BYTE, Array, DType, Piece
 from dcgemm.spec.problem import Layout
-from dcgemm.spec.region import Region, cells, index
+from dcgemm.spec.region import Region, cells, index, leading, whole
 from dcgemm.store.source import Porter
 
 _MAPPED_SPAN = 2 << 20  # bytes of a file that one piece may reach across
+_HASHED_STRIP = 1 << 16  # elements
 _HUGE_PAGE = 2 << 20  # the system may map this much around each address that is touched
 
 
 @dataclass(frozen=True)
 class ArraySource:
     values: Array
+
+    unguarded = False
 
     @property
     def dtype(self) -> DType:
@@ -32,6 +36,18 @@ class ArraySource:
 
     def check(self) -> None:
         """The array is at hand."""
+
+    def fingerprint(self) -> str:
+        """A hash of the values, in the order in which they lie in memory."""
+        order = sorted(range(self.values.ndim), key=lambda axis: -abs(self.values.strides[axis]))
+        once = tuple(slice(None) if stride else slice(1) for stride in self.values.strides)  # if broadcast
+        values, mapping = self.values[(*once, ...)].transpose(order), self._mapping()
+        hashed = xxhash.xxh3_128(repr((self.dtype.str, self.values.shape, order, values.shape)).encode())
+        for strip in cells(whole(values.shape), leading(values.shape, _HASHED_STRIP)):
+            hashed.update(np.ascontiguousarray(piece := values[index(strip)]).reshape(-1).view(BYTE).data)
+            if mapping:
+                _unmap(mapping, piece)
+        return hashed.hexdigest()
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         mapping = self._mapping()

@@ -11,12 +11,11 @@ import numcodecs
 import numpy as np
 from zarr.core.buffer import default_buffer_prototype
 
-from dcgemm.spec.arrays import Array, DType
+from dcgemm.spec.arrays import BYTE, Array, DType
 from dcgemm.spec.region import Shape, ceil_div
 from dcgemm.store.metadata import Json, array_from_document
 from dcgemm.store.source import Porter
 
-BYTE = np.dtype(np.uint8)
 ABSENT = 2**64 - 1  # in a shard's index
 ZARR_COPIES = 6  # of a chunk, that Zarr's pipeline holds at once or leaves with the allocator
 _CANARY = 0x7F  # as a float's last byte it means 1e38 or more, so sound chunks seldom end in it

@@ -8,6 +8,7 @@ import numpy as np
 import zarr
 
 from dcgemm.errors import InputValueError, OutputExistsError
+from dcgemm.store.faults import retried
 from dcgemm.store.groups import node_type
 from dcgemm.store.location import Location
 
@@ -15,6 +16,7 @@ Coordinates = Mapping[str, tuple[str, Any, Any]]
 """name → (axis, values, attributes)"""
 
 
+@retried
 def check_fits_group(
     group: Location, member: str, sizes: Mapping[str, int], coordinates: Coordinates
 ) -> None:

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dcgemm.errors import DamagedChunkError, InputNotFoundError, InputValueError
-from dcgemm.spec.arrays import DType, Piece
+from dcgemm.spec.arrays import BYTE, Array, DType, Piece
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, Shape, cells, leading, shape_of
-from dcgemm.store.location import storage_errors
+from dcgemm.store.faults import retried, storage_errors
+from dcgemm.store.fingerprint import digest, file_stamp
 from dcgemm.store.source import AxesView, Porter, Source
 
 _PIECE_BYTES = 1 << 20
@@ -47,6 +48,8 @@ class FileSource:
     offset: int
     file_size: int
 
+    unguarded = True
+
     @property
     def layout(self) -> Layout:
         itemsize = self.dtype.itemsize
@@ -57,19 +60,27 @@ class FileSource:
         if not os.path.isfile(self.path) or os.path.getsize(self.path) != self.file_size:
             raise InputNotFoundError(f"{self.name}: {self.path} is missing or is another file")
 
+    def fingerprint(self) -> str:
+        with storage_errors(f"{self.name}: opening {self.path}"):
+            return digest([file_stamp(os.stat(self.path)), self.offset, self.dtype.str, self.shape])
+
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         box = leading(shape_of(region), _PIECE_BYTES // self.dtype.itemsize)
-        with storage_errors(f"{self.name}: reading {self.path}"), open(self.path, "rb", buffering=0) as file:
+        with storage_errors(f"{self.name}: reading {self.path}"):
             for local in cells(tuple(range(len(span)) for span in region), box):
                 part = tuple(span[r.start : r.stop] for span, r in zip(region, local, strict=True))
                 values = porter.buffer("stored", shape_of(part), self.dtype)
-                offsets = self._run_offsets(part)
-                for offset, run in zip(offsets, values.reshape(len(offsets), -1).view(np.uint8), strict=True):
-                    file.seek(offset)
-                    if file.readinto(run.data) < run.size:
-                        raise DamagedChunkError(f"{self.name}: {self.path} was cut short during the run")
+                self._read_into(values, self._run_offsets(part))
                 porter.counts["bytes_read"] += values.nbytes
                 yield part, values
+
+    @retried
+    def _read_into(self, values: Array, offsets: list[int]) -> None:
+        with open(self.path, "rb", buffering=0) as file:
+            for offset, run in zip(offsets, values.reshape(len(offsets), -1).view(BYTE), strict=True):
+                file.seek(offset)
+                if file.readinto(run.data) < run.size:
+                    raise DamagedChunkError(f"{self.name}: {self.path} was cut short during the run")
 
     def _run_offsets(self, region: Region) -> list[int]:
         """Where each stretch of the region that is contiguous in the file begins."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import zarr
 
 from dcgemm.errors import InputValueError, OutputExistsError
+from dcgemm.store.faults import retried
 from dcgemm.store.location import Location
 
 
@@ -54,12 +55,14 @@ def check_surroundings(out: Location) -> None:
             )
 
 
+@retried
 def ensure_groups(groups: Sequence[Location]) -> None:
     for group in reversed(groups):
         if node_type(group) is None:
             zarr.open_group(group.store_path, mode="a", zarr_format=3)
 
 
+@retried
 def refresh_consolidated(groups: Sequence[Location]) -> None:
     """A group that lists its members in its own metadata would otherwise show the old ones."""
     for group in groups:

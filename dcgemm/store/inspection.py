@@ -4,11 +4,18 @@ import math
 import os
 from typing import Any
 
+import zarr
+
 from dcgemm.spec.options import Options
+from dcgemm.spec.region import size_of
+from dcgemm.store.faults import storage_errors
+from dcgemm.store.journal import Journal, covering
 from dcgemm.store.location import Location, is_url, local_path
-from dcgemm.store.marker import ATTRIBUTE, read_marker
-from dcgemm.store.metadata import array_from_document
-from dcgemm.store.opening import find_array, is_unfinished, open_path
+from dcgemm.store.marker import Marker, read_marker
+from dcgemm.store.metadata import array_from_document, codecs_of, stored_attributes, stored_unit
+from dcgemm.store.opening import find_array, open_path
+from dcgemm.store.provenance import record_in
+from dcgemm.store.tenure import owner
 from dcgemm.store.zarr_source import ZarrSource
 
 
@@ -17,21 +24,38 @@ def describe(path: str, options: Options) -> dict[str, Any]:
         source, place = open_path("the array", path, options)
         return _basics(place, "npy", source.layout.shape, source.dtype)
     location = Location.parse(path, options.storage_options)
-    planned = (read_marker(location) or {}).get("array") if not location.exists("zarr.json") else None
-    array = array_from_document(planned) if planned else find_array("the array", location)
-    stored = ZarrSource.at("the array", array, location, options)
-    document = stored.document
-    codecs = document.get("codecs") or [*(document.get("filters") or ()), document.get("compressor")]
-    if array.shards:
-        codecs = codecs[-1].get("configuration", {}).get("codecs", codecs)
-    return _basics(str(location), f"Zarr v{document['zarr_format']}", array.shape, stored.dtype) | {
-        "finished": not planned and not is_unfinished(array.attrs),
-        "chunks": list(stored.layout.unit),
-        "shards": array.shards and list(array.shards),
-        "codecs": [codec.get("name") or codec["id"] for codec in codecs if codec],
-        "dims": list(stored.dimension_names) if any(stored.dimension_names) else None,
-        "made": array.attrs.get(ATTRIBUTE),
-    }
+    with storage_errors(f"opening {location}"):
+        marker, record = read_marker(location), record_in(stored_attributes(location))
+        if marker and marker.run == record.get("run"):
+            marker = None
+        planned = marker and marker.array
+        array = array_from_document(planned) if planned else find_array("the array", location)
+        stored = ZarrSource.at("the array", array, location, options)
+        codecs = codecs_of(stored.document)
+        if array.shards:
+            codecs = codecs[-1].get("configuration", {}).get("codecs", codecs)
+        kind = f"Zarr v{stored.document['zarr_format']}"
+        return _basics(str(location), kind, array.shape, stored.dtype) | {
+            "finished": not marker and not record.get("unfinished"),
+            "progress": _progress(location, marker, array) if marker and planned else None,
+            "writer": owner(location),
+            "chunks": list(stored.layout.unit),
+            "shards": array.shards and list(array.shards),
+            "codecs": [codec.get("name") or codec["id"] for codec in codecs],
+            "dims": list(stored.dimension_names) if any(stored.dimension_names) else None,
+            "made": (marker.record if marker else record) or None,
+        }
+
+
+def _progress(location: Location, marker: Marker, array: "zarr.Array[Any]") -> float:
+    """The share of the work that the journal claims. It is not read back."""
+    claims = Journal(location, marker.run).claims(stored_unit("the array", array))
+    done = sum(
+        size_of(unit) * (len(partial) / marker.depth if partial else 1)
+        for unit, made in claims.items()
+        for partial in covering(made, lambda _: True)
+    )
+    return min(1.0, done / max(array.size, 1))
 
 
 def _basics(place: str, kind: str, shape: tuple[int, ...], dtype: Any) -> dict[str, Any]:

@@ -5,39 +5,28 @@ import contextlib
 import json
 import os
 import re
-import shutil
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
 import zarr
 from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
-from zarr.core.buffer import default_buffer_prototype
+from zarr.core.buffer import Buffer, default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
 
-from dcgemm.errors import DcgemmError, InputValueError, StorageError
-from dcgemm.spec.arrays import Array
+from dcgemm.errors import InputValueError
+from dcgemm.spec.arrays import BYTE, Array, Bytes
+from dcgemm.store import files, s3
+from dcgemm.store.faults import retried, without_credentials
 from dcgemm.store.source import Porter
 
 Request = tuple[str, slice]
 """A key and its bytes: [:], [start:stop] or [-count:]."""
 
 ALL = slice(None)
-_BYTE = np.dtype(np.uint8)
-
-
-@contextlib.contextmanager
-def storage_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except DcgemmError:
-        raise
-    except OSError as error:
-        raise StorageError(f"{doing} failed: {error}") from error
+AT_ONCE = 64  # small requests
 
 
 def is_url(path: str) -> bool:
@@ -60,10 +49,13 @@ class Location:
     def parse(cls, path: str, storage_options: dict[str, Any] | None) -> "Location":
         if not is_url(path):
             return cls(LocalStore(local_path(path)))
+        if re.match(r"s3a?://[^?]*:[^?]*@", path):  # s3fs would take them for the bucket's name
+            raise InputValueError("an s3:// URL cannot hold credentials. Give them in storage_options")
         try:
             return cls(FsspecStore.from_url(path.rstrip("/"), storage_options))
         except (ImportError, ValueError, TypeError) as error:
-            raise InputValueError(f"cannot open {_public(path)}: {error}") from None
+            remedy = ". Install dcgemm's `s3` extra" * (isinstance(error, ImportError) and path[:2] == "s3")
+            raise InputValueError(without_credentials(f"cannot open {path}: {error}{remedy}")) from None
 
     @classmethod
     def of(cls, array: "zarr.Array[Any]") -> "Location":
@@ -73,12 +65,12 @@ class Location:
 
     def __str__(self) -> str:
         """The same for any two spellings of one place, and free of credentials."""
-        store = self._innermost()
+        store = self.unwrapped().store
         if isinstance(store, LocalStore):
             return local_path(str(store.root / self.path))
         if isinstance(store, FsspecStore):
             url = store.fs.unstrip_protocol(f"{store.path}/{self.path}".rstrip("/"))
-            return _public(url) if is_url(url) else local_path(url)
+            return without_credentials(url) if is_url(url) else local_path(url)
         return f"{store}/{self.path}".rstrip("/")
 
     @property
@@ -89,7 +81,7 @@ class Location:
     @property
     def resident(self) -> bool:
         """Whether another process would get a copy of the store instead of the store."""
-        return isinstance(self._innermost(), MemoryStore) or str(self).startswith("memory://")
+        return isinstance(self.unwrapped().store, MemoryStore) or str(self).startswith("memory://")
 
     @property
     def latency(self) -> float:
@@ -128,70 +120,70 @@ class Location:
         found = self.get(key)
         return None if found is None else json.loads(found)
 
+    def get_many(self, keys: Sequence[str]) -> Iterator[bytes | None]:
+        """Of small values."""
+        at_once = 1 if self.folder else AT_ONCE
+        for start in range(0, len(keys), at_once):
+            for found in self.fetch([(key, ALL) for key in keys[start : start + at_once]], Porter()):
+                yield None if found is None else found.tobytes()
+
     def fetch(self, requests: Sequence[Request], porter: Porter) -> list[Array | None]:
         """All at once, so that a distant store's latency is paid once. Files are read one at a time."""
         if self.folder:
             assert len(requests) <= 1, "they would share one buffer"
             return [_read_file(self.folder / key, span, porter) for key, span in requests]
 
-        async def get(key: str, part: slice) -> Array | None:
-            span = (
-                None
-                if part == ALL
-                else SuffixByteRequest(-part.start)
-                if part.stop is None
-                else RangeByteRequest(part.start, part.stop)
-            )
-            found = await self.store.get(self._full(key), default_buffer_prototype(), span)
-            return None if found is None else found.as_numpy_array().view(_BYTE)
-
         async def get_all() -> list[Array | None]:
-            return await asyncio.gather(*(get(*request) for request in requests))
+            return await asyncio.gather(*(self._get(*request) for request in requests))
 
         return sync(get_all())
 
     def exists(self, key: str) -> bool:
-        return (self.folder / key).is_file() if self.folder else sync(self.store.exists(self._full(key)))
+        """Of a small value. fsspec would answer from an old listing."""
+        return self.get(key) is not None
 
-    def set(self, key: str, *parts: bytes | memoryview, via: str | None = None) -> None:
-        """Readers see the old value or all of the new one, whenever the writer is killed.
+    @retried
+    def set(self, key: str, *parts: Bytes, via: str = "", durable: bool = False) -> None:
+        """Readers see the old value or all of the new one. See `files.write`."""
+        if self.folder:
+            files.write(self.folder / key, parts, self.folder / via, durable)
+        else:
+            sync(self.store.set(self._full(key), _buffer(b"".join(parts))))
 
-        A file is first written in the folder `via`, so whoever removes that folder ends all such writes.
-        """
-        if not self.folder:
-            sync(
-                self.store.set(self._full(key), default_buffer_prototype().buffer.from_bytes(b"".join(parts)))
-            )
-            return
-        path = self.folder / key
-        if via is None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = (self.folder / via if via else path.parent) / f"{uuid.uuid4().hex}.partial"
-        try:
-            with unfinished.open("wb") as file:
-                file.writelines(parts)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished.replace(path)
-        except BaseException:
-            unfinished.unlink(missing_ok=True)
-            raise
+    @retried
+    def create(self, key: str, data: bytes) -> None:
+        """Unless the key exists. Atomic on a file system and on S3."""
+        if self.folder:
+            files.create(self.folder / key, data)
+        elif s3.is_s3(self.store):
+            self.set_if_unchanged(key, data, None)
+        elif not self.exists(key):
+            self.set(key, data)
 
-    def set_json(self, key: str, document: Any) -> None:
-        self.set(key, json.dumps(document, indent=2).encode())
+    @retried
+    def etag(self, key: str) -> str | None:
+        return sync(s3.etag(self.store, self._full(key)))
+
+    @retried
+    def set_if_unchanged(self, key: str, data: bytes, etag: str | None) -> bool:
+        return sync(s3.put_if_unchanged(self.store, self._full(key), data, etag))
 
     def list_keys(self) -> list[str]:
-        prefix = self._full("")
-
-        async def collect() -> list[str]:
-            return [key.removeprefix(prefix) async for key in self.store.list_prefix(prefix)]
-
-        return sync(collect())
-
-    def is_empty(self) -> bool:
+        """All below this location."""
         if self.folder:
-            return not self.folder.exists() or not any(self.folder.iterdir())
-        return sync(self.store.is_empty(self.path))
+            return retried(lambda folder: [key for key, _ in files.walk(folder)])(self.folder)
+        prefix = self._full("")
+        return [key.removeprefix(prefix) for key in self._listed(lambda: self.store.list_prefix(prefix))]
 
+    def list_names(self) -> list[str]:
+        """Of the keys and folders directly in this location."""
+        if not self.folder:
+            return self._listed(lambda: self.store.list_dir(self.path))
+        with contextlib.suppress(FileNotFoundError):
+            return os.listdir(self.folder)
+        return []
+
+    @retried
     def delete(self, keys: Sequence[str]) -> None:
         if self.folder:
             for key in keys:
@@ -201,24 +193,45 @@ class Location:
         async def delete_all(batch: Sequence[str]) -> None:
             await asyncio.gather(*(self.store.delete(self._full(key)) for key in batch))
 
-        for start in range(0, len(keys), 64):
-            sync(delete_all(keys[start : start + 64]))
+        for start in range(0, len(keys), AT_ONCE):
+            sync(delete_all(keys[start : start + AT_ONCE]))
 
-    def delete_folder(self, key: str) -> None:
-        if not self.folder:
-            sync(self.store.delete_dir(self._full(key)))
-        elif (path := self.folder / key).exists():
-            # Moved first, so that a late writer cannot add to it.
-            shutil.rmtree(path.rename(path.with_name(f"{path.name}-{uuid.uuid4().hex}")))
+    def delete_all(self) -> None:
+        if self.folder:
+            retried(files.remove_folder)(self.folder)
+        else:
+            self.delete(self.list_keys())
 
-    def _full(self, key: str) -> str:
-        return f"{self.path}/{key}" if self.path else key
-
-    def _innermost(self) -> Store:
+    def unwrapped(self) -> "Location":
         store = self.store
         while isinstance(store, WrapperStore):
             store = store._store
-        return store
+        return Location(store, self.path)
+
+    @retried
+    async def _get(self, key: str, part: slice) -> Array | None:
+        span = (
+            None
+            if part == ALL
+            else SuffixByteRequest(-part.start)
+            if part.stop is None
+            else RangeByteRequest(part.start, part.stop)
+        )
+        found = await self.store.get(self._full(key), default_buffer_prototype(), span)
+        return None if found is None else found.as_numpy_array().view(BYTE)
+
+    @retried
+    def _listed(self, listing: Callable[[], AsyncIterator[str]]) -> list[str]:
+        if isinstance(store := self.unwrapped().store, FsspecStore):
+            store.fs.invalidate_cache()
+
+        async def collect() -> list[str]:
+            return [name async for name in listing()]
+
+        return sync(collect())
+
+    def _full(self, key: str) -> str:
+        return f"{self.path}/{key}" if self.path else key
 
 
 def overlap(a: str, b: str) -> bool:
@@ -232,20 +245,8 @@ def overlap(a: str, b: str) -> bool:
     return holds(Path(a), Path(b)) or holds(Path(b), Path(a))
 
 
-def _read_file(path: Path, span: slice, porter: Porter) -> Array | None:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            start, stop, _ = span.indices(os.fstat(file.fileno()).st_size)
-            data, done = porter.buffer("stored", (max(stop - start, 0),), _BYTE), 0
-            file.seek(start)
-            while count := file.readinto(data[done:].data):  # one call stops at 2 GiB
-                done += count
-            return data[:done]
-    except (FileNotFoundError, NotADirectoryError):
-        if os.path.islink(path):  # data that is elsewhere, as in git-annex, is not absent
-            raise
-        return None
+_read_file = retried(files.read)
 
 
-def _public(url: str) -> str:
-    return re.sub(r"//[^/]*@", "//", url).partition("?")[0]
+def _buffer(data: bytes) -> Buffer:
+    return default_buffer_prototype().buffer.from_bytes(data)

@@ -1,37 +1,42 @@
-"""The two records that dcgemm keeps with an output. See docs/formats.md.
+"""The marker that lies with an output while it is unfinished. See docs/formats.md."""
 
-The marker exists while an output is unfinished. The attribute says how a finished one was made.
-"""
+import re
+from dataclasses import asdict, dataclass, fields
 
-from typing import Any
+from dcgemm.errors import OutputExistsError
+from dcgemm.store.faults import storage_errors
+from dcgemm.store.lease import RUN_FOLDER, Lease, read_document
+from dcgemm.store.location import Location
+from dcgemm.store.metadata import Json
+from dcgemm.store.provenance import FORMAT
 
-from dcgemm.errors import StorageError
-from dcgemm.store.location import Location, storage_errors
-
-FORMAT = 1
-ATTRIBUTE = "dcgemm"
-RUN_FOLDER = ".dcgemm"
 MARKER = f"{RUN_FOLDER}/run.json"
 
 
-def begin_run(location: Location, run: str, description: dict[str, Any]) -> None:
-    """Take the location over. An earlier run that is still alive fails at its next write."""
-    location.set_json(MARKER, {"format": FORMAT, "run": run, **description})
-    if location.folder:
-        for other in (location.folder / RUN_FOLDER).glob("*/"):
-            location.delete_folder(f"{RUN_FOLDER}/{other.name}")
-        (location.folder / RUN_FOLDER / run).mkdir()
+@dataclass(frozen=True)
+class Marker:
+    run: str  # names the journal, and stays the same when the run is resumed
+    record: Json  # of the call
+    array: Json  # the output's metadata
+    depth: int  # K
+    updating: bool = False
+    copying: bool = False  # an update is complete, and is being copied over the old values
+
+    def write(self, lease: Lease) -> None:
+        lease.put_json(MARKER, {"format": FORMAT, **asdict(self)}, durable=self.updating)
 
 
-def check_run(location: Location, run: str) -> None:
-    if (read_marker(location) or {}).get("run") != run:
-        raise StorageError(f"out: {location} is missing, or another run has taken it over")
-
-
-def read_marker(location: Location) -> dict[str, Any] | None:
+def read_marker(location: Location) -> Marker | None:
     with storage_errors(f"reading {location}"):
-        try:
-            marker: dict[str, Any] | None = location.get_json(MARKER)
-        except ValueError:  # torn by a power cut, but it still marks an unfinished output
-            return {"run": None}
-    return marker
+        if not location.exists(MARKER):
+            return None
+        document = read_document(location, MARKER)
+    if document.get("format", FORMAT) != FORMAT:
+        raise OutputExistsError(
+            f"{location} holds an unfinished run in format {document['format']!r}, which this version "
+            "of dcgemm does not know. Finish it with a newer one"
+        )
+    known = {field.name: document.get(field.name) for field in fields(Marker)}
+    if None in known.values() or not re.fullmatch("[0-9a-f]+", document["run"]):
+        return Marker("", {}, {}, 0)  # torn by a power cut, but it still marks an unfinished output
+    return Marker(**{name: document[name] for name in known})

@@ -14,15 +14,17 @@ from dcgemm.errors import InputNotFoundError, InputValueError
 from dcgemm.spec.arrays import DType
 from dcgemm.spec.options import Options
 from dcgemm.spec.region import Region, Shape, cell_index
-from dcgemm.store.location import Location, storage_errors
+from dcgemm.store.faults import storage_errors
+from dcgemm.store.location import Location
 
 Json = dict[str, Any]
 
 _COMPRESSORS = {"zstd": ZstdCodec, "blosc": BloscCodec, "gzip": GzipCodec}
+_CHECKSUMS = "adler32", "bz2", "crc32", "crc32c", "fletcher32", "gzip", "jenkins_lookup3", "lzma", "zlib"
 
 
 def describe_array(
-    shape: Shape, dtype: DType, chunks: Shape, dims: Sequence[str] | None, options: Options
+    shape: Shape, dtype: DType, chunks: Shape, dims: Sequence[str] | None, attributes: Json, options: Options
 ) -> "zarr.Array[Any]":
     """An empty array in memory. `chunks` is our own choice, which the options may overrule."""
     shards = _per_axis("shards", options.shards, shape)
@@ -38,7 +40,7 @@ def describe_array(
             compressors=_checksummed(options.compressors),
             fill_value=0,
             dimension_names=dims,
-            attributes=options.attrs,
+            attributes=attributes,
             zarr_format=3,
         )
     except InputValueError:
@@ -47,6 +49,16 @@ def describe_array(
         raise InputValueError(
             f"chunks, shards and compressors do not describe a Zarr v3 array: {error}"
         ) from None
+
+
+def describe_compressors(compressors: Any) -> Any:
+    """As JSON, for the record of the call."""
+    if not compressors:
+        return None
+    described = [
+        codec.to_dict() if hasattr(codec, "to_dict") else codec for codec in _checksummed(compressors)
+    ]
+    return json.loads(json.dumps(described, default=str))
 
 
 def _per_axis(name: str, extents: Shape | None, shape: Shape) -> Shape | None:
@@ -73,6 +85,13 @@ def _checksummed(compressors: Any) -> list[Any]:
     return codecs if any(isinstance(codec, Crc32cCodec) for codec in codecs) else [*codecs, Crc32cCodec()]
 
 
+def stored_array(location: Location) -> "zarr.Array[Any] | None":
+    document = location.get_json("zarr.json")
+    if document is None and (v2 := location.get_json(".zarray")) is not None:
+        document = v2 | {"attributes": location.get_json(".zattrs")}
+    return None if document is None else zarr.Array.from_dict(location.store_path, document)
+
+
 def array_from_document(document: Json, chunks: Json | None = None) -> "zarr.Array[Any]":
     """An array in memory with this metadata."""
     return zarr.Array.from_dict(StorePath(MemoryStore(chunks)), document)
@@ -88,8 +107,42 @@ def metadata_document(array: "zarr.Array[Any]") -> Json:
     return document
 
 
-def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> Json:
-    """Raise unless the store still holds what a handle describes. Returns the stored attributes."""
+def meaning(document: Json) -> Json:
+    """What turns an array's chunks into its values, in a form that does not depend on Zarr's version."""
+    return {key: document.get(key) for key in ("shape", "fill_value", "data_type", "dtype", "order")}
+
+
+def has_checksums(document: Json) -> bool:
+    """Whether a codec would notice a flipped bit. A shard's index has its own, which does not count."""
+
+    def guards(codec: Json) -> bool:
+        name, settings = codec.get("name") or codec["id"], codec.get("configuration", codec)
+        inner = settings.get("codecs", ())
+        return (
+            name.removeprefix("numcodecs.") in _CHECKSUMS
+            or settings.get("checksum")
+            or any(map(guards, inner))
+        )
+
+    return any(map(guards, codecs_of(document)))
+
+
+def codecs_of(document: Json) -> list[Json]:
+    codecs = document.get("codecs") or [*(document.get("filters") or ()), document.get("compressor")]
+    return list(filter(None, codecs))
+
+
+def stored_attributes(location: Location) -> Json:
+    """Of an array in either version of Zarr."""
+    try:
+        document = location.get_json("zarr.json")
+        return (location.get_json(".zattrs") if document is None else document.get("attributes")) or {}
+    except (ValueError, AttributeError):  # torn by a power cut
+        return {}
+
+
+def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> None:
+    """Raise unless the store still holds what a handle describes."""
 
     def essentials(document: Json) -> Json:
         return {key: value for key, value in document.items() if key not in ("attributes", "dimension_names")}
@@ -100,8 +153,6 @@ def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> Js
             raise InputNotFoundError(f"{name}: {location} is missing")
         if essentials(metadata_document(array_from_document(stored))) != essentials(metadata_document(array)):
             raise InputValueError(f"{name}: {location} is not the array that was opened. Open it again")
-        v3 = array.metadata.zarr_format == 3
-        return (stored.get("attributes") if v3 else location.get_json(".zattrs")) or {}
 
 
 def stored_unit(name: str, array: "zarr.Array[Any]") -> Shape:

@@ -1,18 +1,19 @@
 """Turns paths and Zarr arrays into sources, and says what is wrong with those that are not usable."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import zarr
 
 from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError
 from dcgemm.spec.options import Options
+from dcgemm.store.faults import storage_errors
 from dcgemm.store.file_source import open_npy
 from dcgemm.store.groups import node_type
-from dcgemm.store.location import Location, is_url, local_path, storage_errors
-from dcgemm.store.marker import ATTRIBUTE, read_marker
-from dcgemm.store.metadata import check_current
+from dcgemm.store.location import Location, is_url, local_path
+from dcgemm.store.marker import MARKER
+from dcgemm.store.metadata import Json, check_current, stored_array, stored_attributes
+from dcgemm.store.provenance import record_in
 from dcgemm.store.source import Source
 from dcgemm.store.zarr_source import ZarrSource
 
@@ -20,8 +21,8 @@ ZarrArray = zarr.Array
 ZarrGroup = zarr.Group
 
 
-def open_path(name: str, path: str, options: Options) -> tuple[Source, str]:
-    """A source, and where it is."""
+def open_path(name: str, path: str, options: Options, out: Location | None = None) -> tuple[Source, str]:
+    """A source, and where it is. It may be unfinished only if it is `out`, which then has the last word."""
     if not is_url(path) and os.path.isfile(file := local_path(path)):
         with storage_errors(f"{name}: opening {file}"):
             if not is_npy(file):
@@ -30,8 +31,9 @@ def open_path(name: str, path: str, options: Options) -> tuple[Source, str]:
                     "`dcgemm convert` turns raw binary into Zarr"
                 )
             return open_npy(name, file), file
-    source = open_zarr(name, find_array(name, Location.parse(path, options.storage_options)), options)
-    return source, str(source.location)
+    location = Location.parse(path, options.storage_options)
+    array = find_array(name, location)
+    return _source(name, array, location, dict(array.attrs), options, out), str(location)
 
 
 def is_npy(path: str) -> bool:
@@ -39,10 +41,22 @@ def is_npy(path: str) -> bool:
         return file.read(6) == b"\x93NUMPY"
 
 
-def open_zarr(name: str, array: "zarr.Array[Any]", options: Options) -> ZarrSource:
+def open_zarr(name: str, array: "zarr.Array[Any]", options: Options, out: Location | None) -> ZarrSource:
     location = Location.of(array)
-    attributes = check_current(name, array, location)
-    if is_unfinished(attributes):
+    check_current(name, array, location)
+    with storage_errors(f"{name}: opening {location}"):
+        return _source(name, array, location, stored_attributes(location), options, out)
+
+
+def _source(
+    name: str,
+    array: "zarr.Array[Any]",
+    location: Location,
+    attributes: Json,
+    options: Options,
+    out: Location | None,
+) -> ZarrSource:
+    if is_unfinished(attributes) and str(location) != str(out):
         raise _never_finished(name, location)
     if attributes.get("scale_factor", 1) != 1 or attributes.get("add_offset", 0) != 0:
         raise InputValueError(
@@ -53,7 +67,9 @@ def open_zarr(name: str, array: "zarr.Array[Any]", options: Options) -> ZarrSour
 
 
 def _never_finished(name: str, location: Location) -> InputValueError:
-    return InputValueError(f"{name}: {location} is an output that was never finished. Compute it again")
+    return InputValueError(
+        f"{name}: {location} is an output that was never finished. Repeat the call that began it"
+    )
 
 
 def place_behind(wrapper: Any) -> str | None:
@@ -63,23 +79,25 @@ def place_behind(wrapper: Any) -> str | None:
     return str(Location.of(wrapper)) if isinstance(wrapper, zarr.Array) else None
 
 
-def is_unfinished(attributes: Mapping[str, Any]) -> bool:
-    record = attributes.get(ATTRIBUTE)
-    return isinstance(record, dict) and bool(record.get("unfinished"))
+def is_unfinished(attributes: Json) -> bool:
+    return bool(record_in(attributes).get("unfinished"))
 
 
 def find_array(name: str, location: Location) -> "zarr.Array[Any]":
     with storage_errors(f"{name}: opening {location}"):
+        try:
+            array = stored_array(location)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            if node_type(location) != "group":
+                raise InputValueError(f"{name}: the metadata of {location} cannot be read: {error}") from None
+            array = None
+        if array is not None:
+            return array
         if node_type(location) == "group":
             arrays = sorted(zarr.open_group(location.store, path=location.path, mode="r").array_keys())
             raise InputTypeError(
                 f"{name}: {location} is a Zarr group. Name one of its arrays: {', '.join(arrays) or 'none'}"
             )
-        try:
-            return zarr.open_array(location.store, path=location.path, mode="r")
-        except FileNotFoundError:
-            if read_marker(location):
-                raise _never_finished(name, location) from None
-            raise InputNotFoundError(f"{name}: there is no Zarr array or .npy file at {location}") from None
-        except (ValueError, TypeError, KeyError) as error:
-            raise InputValueError(f"{name}: the metadata of {location} cannot be read: {error}") from None
+        if location.exists(MARKER):
+            raise _never_finished(name, location)
+        raise InputNotFoundError(f"{name}: there is no Zarr array or .npy file at {location}")

@@ -1,6 +1,7 @@
 """Temporary Zarr arrays."""
 
 import contextlib
+import json
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -11,12 +12,12 @@ from zarr.codecs import Crc32cCodec
 
 from dcgemm.spec.arrays import Array, DType
 from dcgemm.spec.options import Options
-from dcgemm.spec.region import Shape
+from dcgemm.spec.region import Shape, index, shape_of, whole
+from dcgemm.store.faults import storage_errors
 from dcgemm.store.groups import beside
-from dcgemm.store.location import Location, storage_errors
-from dcgemm.store.marker import begin_run
+from dcgemm.store.location import Location
 from dcgemm.store.source import Porter
-from dcgemm.store.zarr_sink import ZarrSink
+from dcgemm.store.unit_format import UnitFormat
 from dcgemm.store.zarr_source import ZarrSource
 
 
@@ -37,21 +38,22 @@ def describe_scratch(name: str, location: Location, shape: Shape, dtype: DType, 
 class StoreTarget:
     """What `dask.array.store` writes whole chunks to."""
 
-    sink: ZarrSink
+    format: UnitFormat
 
     def __setitem__(self, slices: tuple[slice, ...], values: Array) -> None:
-        with self.sink.writing(tuple(range(s.start, s.stop) for s in slices), None, Porter()) as target:
-            target[...] = values
+        unit, location = tuple(range(s.start, s.stop) for s in slices), self.format.location
+        buffer = self.format.blank(unit, Porter())
+        buffer[index(whole(shape_of(unit)))] = values
+        with storage_errors(f"staging in {location}"):
+            location.set(self.format.key(unit), *self.format.encode(unit, buffer))
 
 
 @contextlib.contextmanager
 def created(source: ZarrSource) -> Iterator[StoreTarget]:
-    run = uuid.uuid4().hex
     try:
         with storage_errors(f"{source.name}: staging in {source.location}"):
-            begin_run(source.location, run, {})
-            source.location.set_json("zarr.json", source.document)
-        yield StoreTarget(ZarrSink(source.array, source.location, source.dtype, run))
+            source.location.create("zarr.json", json.dumps(source.document).encode())
+        yield StoreTarget(UnitFormat(source.array, source.location, source.dtype))
     finally:
         with storage_errors(f"{source.name}: removing {source.location}"):
-            source.location.delete_folder("")
+            source.location.delete_all()

@@ -1,15 +1,14 @@
 """What an output must do to be written, and the simplest one: an array in memory."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from dcgemm.spec.arrays import Array, DType
+from dcgemm.spec.arrays import Array, DType, Piece
 from dcgemm.spec.problem import Axes, Layout
 from dcgemm.spec.region import Region, Shape, index, shape_of
-from dcgemm.store.source import Porter, stored_region, viewed
+from dcgemm.store.source import Porter, stored_region, viewed, viewed_region
 
 Partial = range | None
 """The range of K that a stored sum covers; None for the result itself."""
@@ -24,12 +23,12 @@ class Sink(Protocol):
     def check(self) -> None:
         """Raise unless this process sees the output that this run began."""
 
-    def writing(self, unit: Region, partial: Partial, porter: Porter) -> AbstractContextManager[Array]:
-        """An array to fill, which is stored unless the block raises. Counts `bytes_written`."""
+    def filling(self, region: Region, partial: Partial, porter: Porter) -> Iterator[Piece]:
+        """Each unit with an array to fill, stored when the next is asked for. Counts `bytes_written`."""
 
     def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array: ...
 
-    def discard(self, units: Iterable[Region], partial: range) -> None: ...
+    def discard(self, regions: Sequence[Region], partials: Sequence[range]) -> None: ...
 
 
 def memory_layout(shape: Shape, dtype: DType) -> Layout:
@@ -48,21 +47,20 @@ class ArraySink:
     def check(self) -> None:
         """The array is at hand."""
 
-    @contextlib.contextmanager
-    def writing(self, unit: Region, partial: Partial, porter: Porter) -> Iterator[Array]:
+    def filling(self, region: Region, partial: Partial, porter: Porter) -> Iterator[Piece]:
         if partial is None:
-            yield (target := self.values[index(unit)])
+            yield region, (target := self.values[index(region)])
             porter.counts["bytes_written"] += target.nbytes
         else:
-            yield (target := porter.allocate(shape_of(unit), self.values.dtype))
-            self.partials[unit, partial] = target
+            yield region, (target := porter.allocate(shape_of(region), self.values.dtype))
+            self.partials[region, partial] = target
 
     def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array:
         return self.partials[unit, partial]
 
-    def discard(self, units: Iterable[Region], partial: range) -> None:
-        for unit in units:
-            del self.partials[unit, partial]
+    def discard(self, regions: Sequence[Region], partials: Sequence[range]) -> None:
+        for key in itertools.product(regions, partials):
+            del self.partials[key]
 
 
 @dataclass(frozen=True)
@@ -79,13 +77,12 @@ class AxesSink:
     def check(self) -> None:
         self.sink.check()
 
-    @contextlib.contextmanager
-    def writing(self, unit: Region, partial: Partial, porter: Porter) -> Iterator[Array]:
-        with self.sink.writing(stored_region(unit, self.axes), partial, porter) as target:
-            yield viewed(target, self.axes)
+    def filling(self, region: Region, partial: Partial, porter: Porter) -> Iterator[Piece]:
+        for unit, target in self.sink.filling(stored_region(region, self.axes), partial, porter):
+            yield viewed_region(unit, self.axes), viewed(target, self.axes)
 
     def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array:
         return viewed(self.sink.read_partial(stored_region(unit, self.axes), partial, porter), self.axes)
 
-    def discard(self, units: Iterable[Region], partial: range) -> None:
-        self.sink.discard((stored_region(unit, self.axes) for unit in units), partial)
+    def discard(self, regions: Sequence[Region], partials: Sequence[range]) -> None:
+        self.sink.discard([stored_region(region, self.axes) for region in regions], partials)

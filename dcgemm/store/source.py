@@ -40,8 +40,15 @@ class Source(Protocol):
     @property
     def layout(self) -> Layout: ...
 
+    @property
+    def unguarded(self) -> bool:
+        """Whether it is stored without checksums, so that damage could pass for data."""
+
     def check(self) -> None:
         """Raise unless this process sees the same array that the caller opened."""
+
+    def fingerprint(self) -> str | None:
+        """Changes when the values do. None if there is no way to tell."""
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         """Pieces that cover the region once, within `layout.scratch` bytes. Counts `bytes_read`."""
@@ -57,6 +64,10 @@ def read_whole(source: Source, region: Region, porter: Porter) -> Array:
 def stored_region(region: Region, axes: Axes) -> Region:
     spans = {axis: span for axis, span in zip(axes, region, strict=True) if axis is not None}
     return tuple(spans[axis] for axis in range(len(spans)))
+
+
+def viewed_region(region: Region, axes: Axes) -> Region:
+    return tuple(range(1) if axis is None else region[axis] for axis in axes)
 
 
 def viewed(values: Array, axes: Axes) -> Array:
@@ -79,12 +90,16 @@ class AxesView:
     def layout(self) -> Layout:
         return self.source.layout.viewed(self.axes)
 
+    @property
+    def unguarded(self) -> bool:
+        return self.source.unguarded
+
     def check(self) -> None:
         self.source.check()
 
+    def fingerprint(self) -> str | None:
+        return self.source.fingerprint()
+
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         for part, values in self.source.read(stored_region(region, self.axes), porter):
-            yield (
-                tuple(range(1) if axis is None else part[axis] for axis in self.axes),
-                viewed(values, self.axes),
-            )
+            yield viewed_region(part, self.axes), viewed(values, self.axes)

@@ -1,107 +1,83 @@
-"""A Zarr array as a sink. It carries the metadata, which need not be stored yet."""
+"""A Zarr array as a sink. It writes under a lease, and records in the journal what it has written."""
 
-import contextlib
-import functools
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import zarr
-from zarr.storage import MemoryStore
 
 from dcgemm.errors import StorageError
-from dcgemm.spec.arrays import Array, DType
+from dcgemm.spec.arrays import BYTE, Array, Bytes, Piece
 from dcgemm.spec.problem import Layout
-from dcgemm.spec.region import Region, index, shape_of, whole
-from dcgemm.store.codec import BYTE, ZARR_COPIES, ChunkFormat, checksum, parse_format
-from dcgemm.store.location import ALL, Location, storage_errors
-from dcgemm.store.marker import RUN_FOLDER, check_run
-from dcgemm.store.metadata import chunk_key, metadata_document, relocated, stored_unit
+from dcgemm.spec.region import Region, cells, index, shape_of, whole
+from dcgemm.store import codec
+from dcgemm.store.faults import storage_errors
+from dcgemm.store.journal import Journal, checksum
+from dcgemm.store.lease import Lease
+from dcgemm.store.location import ALL
 from dcgemm.store.sink import Partial
 from dcgemm.store.source import Porter
+from dcgemm.store.unit_format import UnitFormat
 
 
 @dataclass(frozen=True)
 class ZarrSink:
-    array: "zarr.Array[Any]"
-    location: Location
-    dtype: DType  # of the arithmetic
-    run: str
+    format: UnitFormat
+    lease: Lease
+    journal: Journal
+    staging: bool  # results wait beside the journal, on disk for good, since they will replace an operand
 
-    @functools.cached_property
-    def plain(self) -> ChunkFormat | None:
-        """The format of the chunks, if a buffer of results can be stored as it is."""
-        known = parse_format(metadata_document(self.array), stored_unit("out", self.array), self.array.dtype)
-        chunk = known.chunk
-        if known.index or not isinstance(chunk, ChunkFormat):
-            return None
-        return chunk if chunk.plain and chunk.dtype == self.dtype else None
-
-    @functools.cached_property
+    @property
     def layout(self) -> Layout:
-        unit, local = stored_unit("out", self.array), self.location.folder is not None
-        copies = (
-            (2 if local else 4) if self.plain else 2 + ZARR_COPIES
-        )  # with one for a partial sum being folded
-        return Layout(
-            self.array.shape,
-            self.array.dtype.itemsize,
-            unit,
-            byte_seconds=0.8e-9 if self.plain else 3e-9,
-            unit_seconds=2e-4 if self.plain and local else 1e-3,
-            latency=self.location.latency,
-            scratch=copies * math.prod(unit) * max(self.dtype.itemsize, self.array.dtype.itemsize),
-            resident=self.location.resident,
-        )
+        return self.format.layout
 
     def check(self) -> None:
-        check_run(self.location, self.run)
+        self.lease.check()
 
-    @contextlib.contextmanager
-    def writing(self, unit: Region, partial: Partial, porter: Porter) -> Iterator[Array]:
-        shape = shape_of(unit)
-        stored = porter.buffer(
-            "unit", self.plain.shape if self.plain and partial is None else shape, self.dtype
-        )
-        if stored.shape != shape:  # Zarr stores a chunk at the edge in full
-            stored[...] = self.array.fill_value or 0
-        yield stored[index(whole(shape))]
-        data = stored.reshape(-1).view(BYTE)
-        if partial is not None:
-            self._put(self._partial_key(unit, partial), data.data, checksum(data))
-            return
-        key = chunk_key(self.array, unit)
-        if self.plain:
-            self._put(key, data.data, checksum(data) if self.plain.checksummed else b"")
-        else:
-            encoded: dict[str, Any] = {}
-            relocated(self.array, Location(MemoryStore(encoded)))[index(unit)] = stored
-            self._put(key, encoded[key].as_numpy_array().data)
-        porter.counts["bytes_written"] += math.prod(self.layout.unit) * self.layout.itemsize
+    def key(self, unit: Region, partial: Partial) -> str:
+        if partial:
+            return self.journal.partial_key(unit, partial)
+        return f"{self.journal.staged}/{self.format.key(unit)}" if self.staging else self.format.key(unit)
+
+    def filling(self, region: Region, partial: Partial, porter: Porter) -> Iterator[Piece]:
+        checksums, durable = [], self.staging and not partial
+        for unit in cells(region, self.layout.unit):
+            parts: list[Bytes]
+            if partial:
+                yield unit, (buffer := porter.buffer("unit", shape_of(unit), self.format.dtype))
+                parts = [(data := buffer.reshape(-1).view(BYTE)).data, codec.checksum(data)]
+            else:
+                yield unit, (buffer := self.format.blank(unit, porter))[index(whole(shape_of(unit)))]
+                parts = self.format.encode(unit, buffer)
+                porter.counts["bytes_written"] += math.prod(self.layout.unit) * self.layout.itemsize
+            checksums.append(checksum(*parts))
+            self.lease.put(self.key(unit, partial), *parts, durable=durable)
+            del parts  # before the next is encoded
+        record = self.journal.record(region, partial, checksums)
+        self.lease.put(self.journal.record_key(region, partial), record, durable=durable)
 
     def read_partial(self, unit: Region, partial: range, porter: Porter) -> Array:
-        key = self._partial_key(unit, partial)
-        with storage_errors(f"out: reading {self.location}"):
-            [data] = self.location.fetch([(key, ALL)], porter)
+        data = self.fetch(key := self.key(unit, partial), porter)
         try:
-            stored = ChunkFormat(shape_of(unit), self.dtype, tuple(range(len(unit))), checksummed=True)
+            stored = codec.ChunkFormat(
+                shape_of(unit), self.format.dtype, tuple(range(len(unit))), checksummed=True
+            )
             return stored.decode(np.empty(0, BYTE) if data is None else data, porter)
         except ValueError:
+            self.check()
             raise StorageError(
-                f"out: the partial sum {key} in {self.location} is missing or damaged"
+                f"out: the partial sum {key} in {self.lease.location} is missing or damaged. "
+                "Run again to compute it anew"
             ) from None
 
-    def discard(self, units: Iterable[Region], partial: range) -> None:
-        with storage_errors(f"out: tidying {self.location}"):
-            self.location.delete([self._partial_key(unit, partial) for unit in units])
+    def discard(self, regions: Sequence[Region], partials: Sequence[range]) -> None:
+        keys = []
+        for region, partial in itertools.product(regions, partials):
+            keys.append(self.journal.record_key(region, partial))
+            keys += (self.key(unit, partial) for unit in cells(region, self.layout.unit))
+        self.lease.delete(keys)
 
-    def _put(self, key: str, *parts: bytes | memoryview) -> None:
-        self.check()
-        with storage_errors(f"out: writing {self.location}"):
-            self.location.set(key, *parts, via=f"{RUN_FOLDER}/{self.run}")
-
-    def _partial_key(self, unit: Region, partial: range) -> str:
-        corner = "_".join(str(span.start) for span in unit)
-        return f"{RUN_FOLDER}/{self.run}/at{corner}_k{partial.start}-{partial.stop}"
+    def fetch(self, key: str, porter: Porter) -> Array | None:
+        with storage_errors(f"out: reading {self.lease.location}"):
+            return self.lease.location.fetch([(key, ALL)], porter)[0]

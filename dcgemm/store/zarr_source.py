@@ -18,11 +18,16 @@ from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, cell_index, cells, in_cell, index, shape_of
 from dcgemm.store.codec import ABSENT, ArrayFormat, parse_format
-from dcgemm.store.location import ALL, Location, storage_errors
+from dcgemm.store.faults import storage_errors
+from dcgemm.store.fingerprint import digest, stored_fingerprint
+from dcgemm.store.lease import Lease
+from dcgemm.store.location import ALL, Location
 from dcgemm.store.metadata import (
     Json,
     check_current,
     chunk_key,
+    has_checksums,
+    meaning,
     metadata_document,
     relocated,
     stored_unit,
@@ -41,6 +46,7 @@ class ZarrSource:
     location: Location
     missing: str
     read_ahead: int  # bytes to request at once from a distant store
+    lease: Lease | None = None  # of an unfinished output, whose metadata is not stored yet
 
     @classmethod
     def at(cls, name: str, array: "zarr.Array[Any]", location: Location, options: Options) -> "ZarrSource":
@@ -84,23 +90,36 @@ class ZarrSource:
             resident=self.location.resident,
         )
 
+    @property
+    def unguarded(self) -> bool:
+        return not self.location.resident and not has_checksums(self.document)
+
     def check(self) -> None:
-        check_current(self.name, self.array, self.location)
+        if self.lease:
+            self.lease.check()
+        else:
+            check_current(self.name, self.array, self.location)
+
+    def fingerprint(self) -> str | None:
+        with storage_errors(f"{self.name}: listing {self.location}"):
+            chunks = stored_fingerprint(self.location)
+        return chunks and digest([chunks, meaning(self.document)])
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
-        chunk, absent_before = self.format.chunk, porter.counts["absent_chunks"]
+        chunk, any_absent = self.format.chunk, False
         with storage_errors(f"{self.name}: reading {self.location}"):
             for batch in _batches(self._locate(region, porter), self.layout.units_per_request):
                 fetched = iter(self.location.fetch([(key, span) for _, key, span in batch if span], porter))
                 for part, key, span in batch:
                     if not span or (data := next(fetched)) is None:
+                        any_absent = True
                         yield part, self._fill(part, key, porter)
                         continue
                     with self._decoding(key):
                         values = chunk.decode(data, porter)
                     porter.counts["bytes_read"] += values.nbytes
                     yield part, values[index(in_cell(part, chunk.shape))]
-        if porter.counts["absent_chunks"] > absent_before:
+        if any_absent:
             self.check()  # a store that has vanished must not read as fill values
 
     def _locate(self, region: Region, porter: Porter) -> Iterator[tuple[Region, str, slice | None]]:
@@ -126,7 +145,8 @@ class ZarrSource:
                 f"{self.name}: chunk {key} of {self.location} is absent. Zarr leaves out chunks that "
                 'equal the fill value; if that is why, use missing="fill"'
             )
-        porter.counts["absent_chunks"] += 1
+        # Of the reads that share a chunk, the one with its corner counts it.
+        porter.counts["absent_chunks"] += not any(span.start for span in in_cell(part, self.layout.unit))
         return np.broadcast_to(np.array(self.array.fill_value or 0, self.dtype), shape_of(part))
 
     @contextlib.contextmanager

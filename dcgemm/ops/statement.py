@@ -1,0 +1,55 @@
+"""A product as an operation states it: checked, with its operands open."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dcgemm.ops.labels import Labels
+from dcgemm.ops.operands import Input
+from dcgemm.spec.arrays import DType
+from dcgemm.spec.problem import Axes, Problem
+from dcgemm.spec.region import Shape
+
+
+@dataclass(frozen=True)
+class Product:
+    """alpha·A·B + beta·C."""
+
+    a: Input  # viewed as (*batch, M, K)
+    b: Input  # viewed as (*batch, N, K)
+    c: Input | None  # viewed as (*batch, M, N)
+    alpha: complex
+    beta: complex
+    dtype: DType
+    shape: Shape  # (*batch, M, N)
+    labels: Labels  # of those axes
+    out_axes: Axes  # None for an M or N that the result lacks, because an operand is a vector
+    parameters: dict[str, Any]  # as JSON
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [self.a, self.b, self.c] if self.c else [self.a, self.b]
+
+    @property
+    def depth(self) -> int:
+        return self.a.source.layout.shape[-1] if self.alpha else 0
+
+    @property
+    def factors(self) -> list[Input]:
+        """A and B, unless they are not read."""
+        return [self.a, self.b] if self.depth else []
+
+    @property
+    def addend(self) -> Input | None:
+        return self.c if self.beta else None
+
+    @property
+    def read(self) -> list[Input]:
+        return [*self.factors, self.addend] if self.addend else self.factors
+
+    @property
+    def problem(self) -> Problem:
+        addend = self.addend.source.layout if self.addend else None
+        return Problem(self.dtype, self.shape, self.depth, self.a.source.layout, self.b.source.layout, addend)
+
+    def stored(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(item for item, axis in zip(per_axis, self.out_axes, strict=True) if axis is not None)

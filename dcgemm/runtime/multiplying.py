@@ -1,0 +1,71 @@
+"""The phase that computes a planned product."""
+
+import math
+from collections.abc import Iterable
+
+from dcgemm.plan.assignment import Share
+from dcgemm.plan.memory import STEPS_IN_FLIGHT, chains
+from dcgemm.plan.planner import Plan
+from dcgemm.runtime.events import Counted, Listener
+from dcgemm.runtime.folds import Fold, Folds
+from dcgemm.runtime.graph import GraphBuilder
+from dcgemm.runtime.job import Job
+from dcgemm.runtime.phase import Needs, Phase, Receipt
+from dcgemm.runtime.tasks import fold_partials
+from dcgemm.spec.region import index, within
+from dcgemm.store.source import Porter
+
+
+class Multiplying(Phase[Share | Fold]):
+    """`stored` are the shares whose partial sums an earlier run has left."""
+
+    job: Job
+
+    def __init__(
+        self, plan: Plan, job: Job, shares: Iterable[Share], stored: Iterable[Share], emit: Listener
+    ) -> None:
+        needs = Needs(
+            plan.memory,
+            {"pad": plan.tiling.readers, "combine": plan.tiling.writers},
+            in_hand=2 * STEPS_IN_FLIGHT,
+            products=STEPS_IN_FLIGHT * chains(plan.tiling),
+            # Dask asks for no more threads than tasks.
+            demand=math.ceil(2 * plan.cost.work) + plan.cost.shares if plan.fleet.remote else 0,
+        )
+        super().__init__(job, needs, iter(shares))
+        self._plan, self._emit, self._folds = plan, emit, Folds(plan.problem.depth)
+        for share in stored:
+            self._follow_up(share)
+
+    def builder(self, local: bool) -> GraphBuilder:
+        return GraphBuilder(self._plan, self.job, local)
+
+    def receive(self, work: Share | Fold, receipt: Receipt) -> None:
+        porter = Porter(counts=receipt.counts)
+        for region, partial, values in receipt.value or ():
+            for unit, target in self.job.sink.filling(region, partial, porter):
+                target[...] = values[index(within(unit, region))]
+        self._emit(Counted(porter.counts))
+
+    def finish(self, work: Share | Fold) -> None:
+        super().finish(work)
+        self._follow_up(work)
+
+    def _follow_up(self, work: Share | Fold) -> None:
+        if isinstance(work, Share):
+            fold = self._folds.after_share(work.patch, work.depth)
+        else:
+            self.job.sink.discard(list(self._plan.combine_regions(work.patch)), work.partials)
+            fold = self._folds.after_fold(work)
+        if fold and self._plan.out.resident:
+            self._fold_here(fold)
+        elif fold:
+            self._urgent.append(fold)
+
+    def _fold_here(self, fold: Fold) -> None:
+        """Partial sums in the caller's memory are not sent out again."""
+        porter = Porter()
+        for region in self._plan.combine_regions(fold.patch):
+            fold_partials(self.job.sink, region, fold.partials, fold.into, porter)
+        self._emit(Counted(porter.counts))
+        self._follow_up(fold)

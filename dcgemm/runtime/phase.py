@@ -1,0 +1,138 @@
+"""What the executor runs: a backlog of work, and the instructions that turn each piece into tasks."""
+
+import itertools
+import secrets
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
+
+from dcgemm.plan.memory import Footprint
+from dcgemm.spec.region import Region
+from dcgemm.store.source import Source
+
+W = TypeVar("W", bound=Hashable)
+
+
+class Briefing(Protocol):
+    """All that a worker needs to know about a phase. It is sent to each worker once."""
+
+    def portable(self) -> Self:
+        """For a worker in another process."""
+
+    def check(self) -> None:
+        """Raise unless this process sees the stores that the caller sees."""
+
+    def prepare(self) -> None:
+        """Do what would otherwise hold up the first task."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a phase takes of each worker."""
+
+    memory: Footprint
+    porters: dict[str, int]  # by stream: tasks that may work on storage at once
+    in_hand: int  # pieces of work
+    products: int = 1  # unfinished ones, at which a worker wants no more work
+    demand: int = 0  # tasks of half a second that an adaptive cluster should grow for
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What the last tasks of a piece of work send back."""
+
+    counts: Counter[str]
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Submit:
+    task: Task
+    stream: str
+    nbytes: int = 0  # of its result
+    flops: int = 0
+    succeeds: Key | None = None  # a partial sum that it carries on, and whose bytes it takes over
+
+
+@dataclass(frozen=True)
+class Send:
+    """Copy a block from the caller's memory to the worker."""
+
+    key: Key
+    source: Source
+    region: Region
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Release:
+    """No later task uses this value."""
+
+    key: Key
+
+
+Instruction = Submit | Send | Release
+
+
+class Builder(ABC, Generic[W]):
+    """Makes one worker's tasks."""
+
+    def __init__(self) -> None:
+        # Fresh each time, since Dask returns the old result for a key that it knows.
+        # The leading digit keeps the token out of the stream's name.
+        self.token, self._serial = f"0{secrets.token_hex(8)}", itertools.count()
+        self.workspace: Key = (f"workspace-{self.token}", 0)
+
+    @abstractmethod
+    def instructions(self, work: W) -> Iterator[Instruction]:
+        """Lazily, in the order in which the tasks should run."""
+
+    def _task(self, stream: str, function: Callable[..., Any], *arguments: Any) -> Task:
+        return Task(
+            (f"{stream}-{self.token}", next(self._serial)), function, TaskRef(self.workspace), *arguments
+        )
+
+
+class Phase(ABC, Generic[W]):
+    """The work that no worker has finished yet."""
+
+    def __init__(self, job: Briefing, needs: Needs, work: Iterator[W]) -> None:
+        self.job, self.needs = job, needs
+        self._later, self._next = work, next(work, None)
+        self._urgent: deque[W] = deque()  # what others wait for, and what was lost with a worker
+        self._taken = 0
+
+    @abstractmethod
+    def builder(self, local: bool) -> Builder[W]:
+        """For a worker that joins, in the caller's process or another."""
+
+    @abstractmethod
+    def receive(self, work: W, receipt: Receipt) -> None: ...
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._urgent) or self._next is not None
+
+    @property
+    def finished(self) -> bool:
+        return not self.has_work and not self._taken
+
+    def take(self) -> W:
+        self._taken += 1
+        if self._urgent:
+            return self._urgent.popleft()
+        assert self._next is not None
+        work, self._next = self._next, next(self._later, None)
+        return work
+
+    def give_back(self, work: W) -> None:
+        self._taken -= 1
+        self._urgent.append(work)
+
+    def finish(self, work: W) -> None:
+        self._taken -= 1

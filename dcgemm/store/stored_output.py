@@ -1,0 +1,211 @@
+"""The life of an output in a store, new or the caller's: lease, marker, journal, seal."""
+
+import contextlib
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from dcgemm.errors import OutputExistsError
+from dcgemm.spec.limits import check_units
+from dcgemm.spec.options import Options
+from dcgemm.spec.problem import Layout
+from dcgemm.spec.region import Region, Shape, cells, whole
+from dcgemm.store import tenure
+from dcgemm.store.faults import storage_errors
+from dcgemm.store.fingerprint import stored_fingerprint
+from dcgemm.store.journal import Journal
+from dcgemm.store.lease import LEASES, RUN_FOLDER, Lease
+from dcgemm.store.location import Location
+from dcgemm.store.marker import MARKER, Marker, read_marker
+from dcgemm.store.metadata import Json, metadata_document, stored_attributes
+from dcgemm.store.output import Contents, Each, Run
+from dcgemm.store.provenance import FORMAT, difference, record_in
+from dcgemm.store.replay import CopyOver, Recheck, batches
+from dcgemm.store.sink import Partial
+from dcgemm.store.source import Source
+from dcgemm.store.unit_format import UnitFormat
+from dcgemm.store.zarr_sink import ZarrSink
+from dcgemm.store.zarr_source import ZarrSource
+
+
+class StoredOutput(ABC):
+    updating = False
+
+    def __init__(self, location: Location, options: Options) -> None:
+        self.location, self.options = location, options
+        self._resumed: Marker | None = None
+        self._seen: tuple[Marker | None, Json] = None, {}
+
+    @abstractmethod
+    def _check_fits(self, contents: Contents) -> None: ...
+
+    @abstractmethod
+    def _parameters(self, contents: Contents) -> Json:
+        """Its own part of the call."""
+
+    @abstractmethod
+    def _holds(self, record: Json, contents: Contents) -> bool:
+        """Whether a finished array is the result. Raises if it is not, and must not be replaced."""
+
+    @abstractmethod
+    def _format(self, contents: Contents, chunks: Shape) -> UnitFormat: ...
+
+    @abstractmethod
+    def begin(self, run: "JournalledRun") -> None:
+        """Make it look unfinished."""
+
+    @abstractmethod
+    def publish(self, run: "JournalledRun", record: Json) -> None:
+        """Make it look finished, by one write."""
+
+    def check(self, contents: Contents) -> Json | None:
+        with storage_errors(f"out: opening {self.location}"):
+            self._check_fits(contents)
+            marker, record = self._seen = self._look()
+            sealed = marker and marker.run == record.get("run")  # and cut off while it was tidying up
+            if self._already_applied(record, marker if sealed else None, contents):
+                return self._tidied(record)
+            if marker and not sealed:
+                self._resumed = marker if self._resumes(marker, contents) else None
+                return None
+            return self._tidied(record) if self._holds(record, contents) else None
+
+    def layout(self, contents: Contents, chunks: Shape) -> Layout:
+        layout = self._format(contents, chunks).layout
+        check_units("out", layout)
+        return layout
+
+    @contextlib.contextmanager
+    def writing(self, contents: Contents, chunks: Shape) -> Iterator[Run]:
+        units, record = self._format(contents, chunks), self._call(contents)
+        marker = self._resumed or Marker(
+            secrets.token_hex(8), record, metadata_document(units.array), contents.depth, self.updating
+        )
+        with tenure.held(self.location) as held:
+            with storage_errors(f"out: creating {self.location}"):
+                self._check_fits(contents)  # again: workers may have taken long
+                if self._look() != self._seen:
+                    raise OutputExistsError(
+                        f"out: another run has just written to {self.location}. Try again"
+                    )
+                run = JournalledRun(
+                    self, held, marker if marker.copying else replace(marker, record=record), units
+                )
+                run.marker.write(held.lease)
+                _remove_journals(held.lease, but=marker.run)
+                self.begin(run)
+            yield run
+
+    def _already_applied(self, record: Json, sealed: Marker | None, contents: Contents) -> bool:
+        return False
+
+    def _resumes(self, marker: Marker, contents: Contents) -> bool:
+        cause = difference(marker.record, self._call(contents))
+        if cause and not self.options.overwrite:
+            raise self._in_the_way(f"an unfinished output that this call cannot resume: {cause}")
+        return not cause
+
+    def _why_not_the_result(self, record: Json, contents: Contents) -> str | None:
+        if cause := difference(record, self._call(contents)):
+            return cause
+        unchanged = record.get("result") == stored_fingerprint(self.location)
+        return None if unchanged else "its chunks have changed since"
+
+    def _in_the_way(self, what: str) -> OutputExistsError:
+        return OutputExistsError(
+            f"out: {self.location} holds {what}. Choose another path, or start afresh with overwrite=True "
+            "(--overwrite)"
+        )
+
+    def _call(self, contents: Contents) -> Json:
+        own = {name: value for name, value in self._parameters(contents).items() if value is not None}
+        call: Json = json.loads(json.dumps({"format": FORMAT, **contents.call(), **own}))
+        return call
+
+    def _look(self) -> tuple[Marker | None, Json]:
+        return read_marker(self.location), record_in(stored_attributes(self.location))
+
+    def _tidied(self, record: Json) -> Json:
+        marker, _ = self._seen
+        ours = not marker or marker.run == record.get("run")
+        if ours and not self.options.dry_run and self.location.child(RUN_FOLDER).list_names():
+            with tenure.held(self.location) as held:
+                if self._look()[0] in (marker, None):
+                    _tidy(held.lease)
+        return record
+
+
+class JournalledRun:
+    def __init__(self, output: StoredOutput, held: tenure.Tenure, marker: Marker, units: UnitFormat) -> None:
+        self.marker, self.journal = marker, Journal(output.location, marker.run)
+        self._output, self._tenure, self._units = output, held, units
+
+    @property
+    def lease(self) -> Lease:
+        return self._tenure.lease
+
+    @property
+    def sink(self) -> ZarrSink:
+        return ZarrSink(self._units, self.lease, self.journal, staging=self.marker.updating)
+
+    @property
+    def computed(self) -> bool:
+        return self.marker.copying
+
+    def kept(self, each: Each) -> dict[Region, tuple[Partial, ...]]:
+        kept: dict[Region, tuple[Partial, ...]] = {}
+        layout = self._units.layout
+        each(
+            Recheck(self.sink),
+            batches(self.journal.claims(layout.unit), layout),
+            lambda _, sound: kept.update(sound),
+        )
+        return kept
+
+    def result(self) -> Source:
+        location = self.lease.location
+        place = location.child(self.journal.staged) if self.marker.updating else location
+        source = ZarrSource.at(
+            "out", self._units.array, place, replace(self._output.options, missing="error")
+        )
+        return replace(source, lease=self.lease)
+
+    def forget(self, regions: Sequence[Region]) -> None:
+        self._tenure.renew()
+        self.lease.delete(self.journal.records_touching(regions))
+
+    def seal(self, each: Each, verification: Json | None) -> None:
+        location = self.lease.location
+        if verification:
+            self.marker = replace(self.marker, record=self.marker.record | {"verification": verification})
+        self._tenure.renew()
+        if self.marker.updating:
+            self._copy_over(each)
+        with storage_errors(f"out: finishing {location}"):
+            sealing = {"run": self.marker.run, "result": stored_fingerprint(location)}
+            self._output.publish(self, self.marker.record | sealing)
+            _tidy(self.lease)
+
+    def _copy_over(self, each: Each) -> None:
+        """From here on the old values are lost, so the only way is forward."""
+        self.marker = replace(self.marker, copying=True)
+        self.marker.write(self.lease)
+        layout = self._units.layout
+        claims = self.journal.claims(layout.unit)
+        every_unit = {unit: claims[unit] for unit in cells(whole(layout.shape), layout.unit)}
+        each(CopyOver(self.sink), batches(every_unit, layout), lambda *_: None)
+        self._tenure.renew()
+
+
+def _tidy(lease: Lease) -> None:
+    _remove_journals(lease)
+    lease.delete([MARKER])
+
+
+def _remove_journals(lease: Lease, but: str = "") -> None:
+    names = {f"{RUN_FOLDER}/{name}" for name in lease.location.child(RUN_FOLDER).list_names()}
+    for folder in names - {MARKER, LEASES, f"{RUN_FOLDER}/{but}"}:
+        lease.check()  # after the listing, which therefore has no successor's journal
+        lease.location.child(folder).delete_all()
