@@ -1,6 +1,7 @@
 """The kernel protocol: one contract, which every back end keeps."""
 
 import itertools
+import math
 import os
 import pickle
 import platform
@@ -15,11 +16,15 @@ import pytest
 from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.kernels.cpu.target import AVX2, AVX512, NEON, SSE2, host_target
 from dcgemm.kernels.cpu.tile import Tile, choose_tile, planes_of, standard_tile
+from dcgemm.kernels.cuda.model import Route
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.kernels.reference import ReferenceBackend
-from dcgemm.spec.region import cells, index, whole
+from dcgemm.spec.region import cells, index, shape_of, whole
 from dcgemm.spec.resources import Side
+from tests.gpus import cuda
 from tests.oracle import TYPES, assert_product, random
+
+BYTE = np.dtype(np.uint8)
 
 
 def cpu(dtype, target, tile=None):
@@ -42,34 +47,66 @@ BACKENDS = {
 }
 
 
-@pytest.fixture(params=BACKENDS)
+ON_A_GPU = {
+    **{f"cuda-cublas-{dtype}": (dtype, Route.CUBLAS) for dtype in TYPES},
+    "cuda-split": ("complex64", Route.SPLIT),
+    "cuda-fast": ("complex64", Route.FAST),
+}
+
+
+@pytest.fixture(params=[*BACKENDS, *ON_A_GPU])
 def backend(request):
-    return BACKENDS[request.param]
+    return BACKENDS.get(request.param) or cuda(*ON_A_GPU[request.param], eager=True)
 
 
-def dirty(shape, dtype):
-    """A reused buffer may hold anything."""
-    return np.full(shape, np.nan, dtype)
+def dirty(backend):
+    """An `allocate` whose buffers hold NaN: a reused one may hold anything."""
+
+    def allocate(shape, dtype):
+        nbytes = math.prod(shape) * dtype.itemsize
+        space = backend.space
+        memory = space.view(space.reserve(nbytes), BYTE) if space else np.empty(nbytes, BYTE)
+        memory.fill(0xFF)
+        return memory.view(dtype).reshape(shape)
+
+    return allocate
 
 
 def pack(backend, side, values, grid=None, conjugate=False):
     regions = list(cells(whole(values.shape), grid or values.shape))
     pieces = ((region, values[index(region)]) for region in reversed(regions))
-    return backend.pack(side, values.shape, pieces, conjugate, dirty)
+    return backend.pack(side, values.shape, pieces, conjugate, dirty(backend))
 
 
-def multiply(backend, a, b, total=None):
-    return backend.multiply(a, b, total, dirty, Cancellation())
+def multiply(backend, a, b, total=None, counts=None):
+    return backend.multiply(a, b, total, dirty(backend), Cancellation(), counts)
 
 
-def product(backend, a, b, **packing):
+def unpack(backend, total, region):
+    values = np.full(shape_of(region), np.nan, backend.dtype)
+    for part, piece in backend.read(total, region):
+        values[index(part)] = piece
+    return values
+
+
+def result_of(a, b):
+    return whole((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]))
+
+
+def product(backend, a, b, counts=None, **packing):
     """A·Bᵀ, since both operands are given as (*batch, free axis, K)."""
     packed = pack(backend, Side.A, a, **packing), pack(backend, Side.B, b, **packing)
-    return backend.unpack(multiply(backend, *packed))
+    return unpack(backend, multiply(backend, *packed, counts=counts), result_of(a, b))
 
 
-def operands(backend, a_shape, b_shape):
-    return random(a_shape, backend.dtype, seed=1), random(b_shape, backend.dtype, seed=2)
+def operands(backend, a_shape, b_shape, coarse=False):
+    """Coarse values multiply and add exactly.
+
+    Two routes need them: cuBLAS orders its sums by a block's shape, and the fast one keeps 11 bits.
+    """
+    values = random(a_shape, backend.dtype, seed=1), random(b_shape, backend.dtype, seed=2)
+    coarse |= getattr(backend, "route", None) in (Route.CUBLAS, Route.FAST)
+    return [np.round(16 * x) / 16 if coarse else x for x in values]
 
 
 def test_small_integers_give_exactly_what_the_reference_does(backend):
@@ -131,8 +168,9 @@ def test_a_piece_is_done_with_before_the_next_is_asked_for(backend):
             buffer[...] = a[index(region)]
             yield region, buffer
 
-    packed = backend.pack(Side.A, a.shape, through_one_buffer(), False, dirty)
-    assert_product(backend.unpack(multiply(backend, packed, pack(backend, Side.B, b))), a, b.T)
+    packed = backend.pack(Side.A, a.shape, through_one_buffer(), False, dirty(backend))
+    total = multiply(backend, packed, pack(backend, Side.B, b))
+    assert_product(unpack(backend, total, result_of(a, b)), a, b.T)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +187,19 @@ def test_parts_multiply_like_the_whole(backend):
     packed_a, packed_b, full = pack(backend, Side.A, a), pack(backend, Side.B, b), product(backend, a, b)
     for batch, down, across in cells(whole(full.shape), (2, 2 * rows, 2 * columns)):
         total = multiply(backend, packed_a.part((batch, down)), packed_b.part((batch, across)))
-        np.testing.assert_array_equal(backend.unpack(total), full[index((batch, down, across))])
+        expected = full[index((batch, down, across))]
+        np.testing.assert_array_equal(unpack(backend, total, whole(expected.shape)), expected)
+
+
+@pytest.mark.parametrize("grid", [(1, 2, 9, 20), (2, 3, 4, 20), (2, 2, 5, 7)])
+def test_any_region_of_a_sum_can_be_unpacked(backend, grid):
+    a, b = operands(backend, (2, 3, 9, 5), (2, 3, 20, 5))
+    total, full = (
+        multiply(backend, pack(backend, Side.A, a), pack(backend, Side.B, b)),
+        product(backend, a, b),
+    )
+    for region in cells(whole(full.shape), grid):
+        np.testing.assert_array_equal(unpack(backend, total, region), full[index(region)])
 
 
 def test_a_sum_is_carried_on_without_changing_any_input(backend):
@@ -161,7 +211,7 @@ def test_a_sum_is_carried_on_without_changing_any_input(backend):
     )
     inputs = (*second, multiply(backend, *first))
     pickled = pickle.dumps(inputs)
-    result = backend.unpack(multiply(backend, *inputs))
+    result = unpack(backend, multiply(backend, *inputs), result_of(a, b))
     assert_product(result, a.conj(), b.mT)
     assert pickle.dumps(inputs) == pickled
     np.testing.assert_equal((a, b), before)
@@ -172,7 +222,7 @@ def test_a_back_end_and_its_buffers_survive_pickling(backend):
     packed = pack(backend, Side.A, a), pack(backend, Side.B, b)
     copy, *inputs = pickle.loads(pickle.dumps((backend, *packed, multiply(backend, *packed))))
     assert copy == backend
-    assert_product(copy.unpack(multiply(copy, *inputs)), a, b.T, alpha=2)
+    assert_product(unpack(copy, multiply(copy, *inputs), result_of(a, b)), a, b.T, alpha=2)
 
 
 @pytest.mark.parametrize(("batch", "m", "n", "k"), [((), 1, 1, 1), ((), 12, 64, 256), ((2, 3), 7, 33, 515)])
@@ -186,7 +236,7 @@ def test_sizes_are_those_that_the_planner_is_told(backend, batch, m, n, k):
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_and_infinity_reach_only_the_elements_that_depend_on_them(backend, poison):
-    a, b = operands(backend, (2, 13, 259), (2, 35, 259))
+    a, b = operands(backend, (2, 13, 259), (2, 35, 259), coarse=True)
     clean, dependent = product(backend, a, b), np.zeros((2, 13, 35), bool)
     a[0, 12, 258] = b[1, 3, 0] = poison
     b[0, 5, 258] = 0  # zero times infinity counts too
@@ -203,8 +253,8 @@ def test_a_cancelled_product_leaves_its_inputs_usable(backend):
     packed = pack(backend, Side.A, a), pack(backend, Side.B, b)
     total, cancellation = multiply(backend, *packed), Cancellation()
     cancellation.set()
-    backend.multiply(*packed, total, dirty, cancellation)
-    assert_product(backend.unpack(multiply(backend, *packed, total)), a, b.T, alpha=2)
+    backend.multiply(*packed, total, dirty(backend), cancellation)
+    assert_product(unpack(backend, multiply(backend, *packed, total), result_of(a, b)), a, b.T, alpha=2)
 
 
 def test_threads_may_share_packed_blocks(backend):
@@ -212,14 +262,15 @@ def test_threads_may_share_packed_blocks(backend):
     packed = pack(backend, Side.A, a), pack(backend, Side.B, b)
     with ThreadPoolExecutor(4) as pool:
         totals = list(pool.map(lambda _: multiply(backend, *packed), range(8)))
-    np.testing.assert_equal(list(map(backend.unpack, totals)), [product(backend, a, b)] * 8)
+    results = [unpack(backend, total, result_of(a, b)) for total in totals]
+    np.testing.assert_equal(results, [product(backend, a, b)] * 8)
 
 
 def test_a_product_releases_the_gil_and_can_be_cancelled_halfway():
     """Were the GIL held, this thread would not see the first element before the last was written."""
     backend, cancellation = BACKENDS["avx512-complex64"], Cancellation()
     ones = np.broadcast_to(np.complex64(1), (3072, 2048))
-    packed, result = [pack(backend, side, ones) for side in Side], dirty((3072, 3072), backend.dtype)
+    packed, result = [pack(backend, side, ones) for side in Side], dirty(backend)((3072, 3072), backend.dtype)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(backend.multiply, *packed, None, lambda *_: result, cancellation)
         while np.isnan(result[0, 0]) and not running.done():

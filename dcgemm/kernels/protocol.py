@@ -1,11 +1,12 @@
 """What a back end must do. `reference.py` is the shortest implementation."""
 
-from collections.abc import Iterable
-from typing import Protocol, Self, TypeVar
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from dcgemm.spec.arrays import Allocate, Array, Piece
+from dcgemm.spec.arrays import Allocate, Array, DType, Piece
 from dcgemm.spec.region import Region, Shape
 from dcgemm.spec.resources import KernelModel, Side
 
@@ -21,6 +22,16 @@ class Cancellation:
 
     def is_set(self) -> bool:
         return bool(self.flag[0])
+
+
+class Space(Protocol):
+    """A kind of memory, from which a pool makes the `allocate` that a back end is given."""
+
+    def reserve(self, nbytes: int) -> Any:
+        """Goes back to the system when it is dropped."""
+
+    def view(self, memory: Any, dtype: DType) -> Array:
+        """A new flat array over all of that memory, which its own views keep alive."""
 
 
 class Buffer(Protocol):
@@ -48,6 +59,10 @@ class Backend(Protocol[Packed, Sum]):
     @property
     def model(self) -> KernelModel: ...
 
+    @property
+    def space(self) -> Space | None:
+        """Where its buffers lie, if not on the host."""
+
     def prepare(self) -> None:
         """Compile or load the kernels in this process."""
 
@@ -57,11 +72,24 @@ class Backend(Protocol[Packed, Sum]):
         """Pack a block from pieces that cover it once, of any numeric type, byte order and strides."""
 
     def multiply(
-        self, a: Packed, b: Packed, total: Sum | None, allocate: Allocate, cancellation: Cancellation
+        self,
+        a: Packed,
+        b: Packed,
+        total: Sum | None,
+        allocate: Allocate,
+        cancellation: Cancellation,
+        counts: Counter[str] | None = None,
     ) -> Sum:
         """total + A·B, in a new buffer. Batch axes of length 1 broadcast.
 
-        After a cancellation it returns early, and the values mean nothing.
+        After a cancellation it returns early, and the values mean nothing. A GPU counts its nanoseconds
+        as "device", and a product that its tuned kernel could not be trusted with in "fallbacks".
+        """
+
+    def read(self, total: Sum, region: Region) -> Iterator[Piece]:
+        """Pieces that cover some (*batch, M, N) of the sum once, counted from the region's corner.
+
+        They lie on the host, and the caller must not change them.
         """
 
     def unpack(self, total: Sum) -> Array:

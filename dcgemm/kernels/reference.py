@@ -1,13 +1,14 @@
 """The kernel protocol in plain NumPy: the oracle for the tuned back ends."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.spec.arrays import Allocate, Array, DType, Piece
-from dcgemm.spec.region import Region, Shape, index
+from dcgemm.spec.region import Region, Shape, index, shape_of, whole
 from dcgemm.spec.resources import KernelModel, Side
 
 
@@ -27,6 +28,8 @@ class Plain:
 class ReferenceBackend:
     dtype: DType
 
+    space = None
+
     @property
     def model(self) -> KernelModel:
         return KernelModel("reference", (1, 1), self.dtype.itemsize, flop_rate=2e9, pack_rate=2e9)
@@ -43,7 +46,13 @@ class ReferenceBackend:
         return Plain(np.conjugate(block, out=block) if conjugate else block)
 
     def multiply(
-        self, a: Plain, b: Plain, total: Array | None, allocate: Allocate, cancellation: Cancellation
+        self,
+        a: Plain,
+        b: Plain,
+        total: Array | None,
+        allocate: Allocate,
+        cancellation: Cancellation,
+        counts: Counter[str] | None = None,
     ) -> Array:
         batch = np.broadcast_shapes(a.values.shape[:-2], b.values.shape[:-2])
         result = allocate((*batch, a.values.shape[-2], b.values.shape[-2]), self.dtype)
@@ -51,6 +60,9 @@ class ReferenceBackend:
         if total is not None:
             result += total
         return result
+
+    def read(self, total: Array, region: Region) -> Iterator[Piece]:
+        yield whole(shape_of(region)), total[index(region)]
 
     def unpack(self, total: Array) -> Array:
         return total

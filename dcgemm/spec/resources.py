@@ -1,6 +1,7 @@
 """What the planner knows of the machines and of the kernels that run on them."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -32,9 +33,15 @@ class Side(IntEnum):
 class Fleet:
     """The workers that a plan is made for."""
 
-    slots: tuple[int, ...]  # of each worker
+    slots: tuple[int, ...]  # of each worker; beside a GPU, the cores that read and write for it
     memory: int  # bytes that the job may use on every one of them
     remote: bool = False  # other processes than the caller's, which may come and go
+    device_memory: int = 0  # likewise on each one's GPU; 0 if the job runs on their cores
+
+    @property
+    def buffer_memory(self) -> int:
+        """The budget of the memory in which pads and partial sums lie."""
+        return self.device_memory or self.memory
 
 
 @dataclass(frozen=True)
@@ -64,3 +71,21 @@ class KernelModel:
         """The size of the partial sum of a (*batch, M, N) block."""
         *batch, m, n = shape
         return math.prod(batch) * round_up(m, self.tile[0]) * round_up(n, self.tile[1]) * self.itemsize
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceModel(KernelModel, ABC):
+    """A back end that keeps its buffers on a GPU, and runs one product at a time there.
+
+    `pack_rate` and `scratch` are a core's, as it stages the data of a pad or a combine.
+    """
+
+    link_rate: float  # bytes per second, each way
+
+    @abstractmethod
+    def pad_seconds(self, elements: float, pads: float) -> float:
+        """Of the device, once the elements of these pads have arrived."""
+
+    @abstractmethod
+    def product_seconds(self, shape: Shape, depth: int) -> float:
+        """Of the device, for a (*batch, M, N) block."""

@@ -1,18 +1,20 @@
 """The kernel protocol on the CPU: lays out the buffers, and calls the compiled kernels on them."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from dcgemm.kernels.batches import stacks
 from dcgemm.kernels.cpu.pack import pack_kernel
 from dcgemm.kernels.cpu.product import product_kernel
 from dcgemm.kernels.cpu.target import Target
 from dcgemm.kernels.cpu.tile import Tile, choose_tile, planes_of
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.spec.arrays import Allocate, Array, DType, Piece, flops_per_term
-from dcgemm.spec.region import Region, Shape, ceil_div, cells, index, leading, within
+from dcgemm.spec.region import Region, Shape, ceil_div, cells, index, leading, shape_of, whole, within
 from dcgemm.spec.resources import KernelModel, Side
 
 _DEPTH_PANEL = 256
@@ -55,6 +57,8 @@ class CpuBackend:
     target: Target
     tile: Tile
 
+    space = None
+
     @classmethod
     def for_shape(cls, dtype: DType, target: Target, batch: int, m: int, n: int, k: int) -> "CpuBackend":
         return cls(dtype, target, choose_tile(target, dtype, batch, m, n, k))
@@ -92,12 +96,18 @@ class CpuBackend:
         for region, values in self._converted(pieces):
             target = data[index(region[:-2])]
             place = region[-2].start, region[-1].start, -rows % width if region[-2].stop == rows else 0
-            for stack in _stacks(values.shape[:-2]):
+            for stack in stacks(values.shape[:-2]):
                 kernel(values[stack], target[stack], *place, conjugate)
         return Panels(data, width, rows, depth)
 
     def multiply(
-        self, a: Panels, b: Panels, total: PaddedSum | None, allocate: Allocate, cancellation: Cancellation
+        self,
+        a: Panels,
+        b: Panels,
+        total: PaddedSum | None,
+        allocate: Allocate,
+        cancellation: Cancellation,
+        counts: Counter[str] | None = None,
     ) -> PaddedSum:
         if self.tile.transposed:
             a, b = b, a
@@ -106,10 +116,13 @@ class CpuBackend:
         new = allocate((*batch, left.shape[-3] * a.width, right.shape[-3] * b.width), self.dtype)
         old = new if total is None else total.data
         kernel = product_kernel(self.tile, self.dtype)
-        for stack in _stacks(batch):
+        for stack in stacks(batch):
             arrays = left[stack], right[stack], old[stack], new[stack]
             kernel(*arrays, total is not None, a.depth, self.target.cache_bytes, cancellation.flag)
         return PaddedSum(new, a.rows, b.rows)
+
+    def read(self, total: PaddedSum, region: Region) -> Iterator[Piece]:
+        yield whole(shape_of(region)), self.unpack(total)[index(region)]
 
     def unpack(self, total: PaddedSum) -> Array:
         values = total.data[..., : total.rows, : total.columns]
@@ -129,13 +142,3 @@ def _strip_shape(values: Array, most: int) -> Shape:
     order = np.argsort([-abs(stride) for stride in values.strides], kind="stable")
     box = leading(tuple(values.shape[axis] for axis in order), most)
     return tuple(box[position] for position in np.argsort(order))
-
-
-def _stacks(batch: Shape) -> Iterator[tuple[int | slice | None, ...]]:
-    """Indices that leave one batch axis, the longest, for a kernel to loop over."""
-    if not batch:
-        yield (np.newaxis,)
-        return
-    kept = batch.index(max(batch))
-    for others in np.ndindex(batch[:kept] + batch[kept + 1 :]):
-        yield (*others[:kept], slice(None), *others[kept:])

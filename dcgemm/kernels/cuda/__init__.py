@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs. docs/gpu.md describes the method."""

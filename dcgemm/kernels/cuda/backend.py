@@ -1,0 +1,154 @@
+"""The kernel protocol on a GPU. Pads and combines each borrow a stream, and products share another."""
+
+import functools
+import math
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dcgemm.kernels.cuda import cublas, halves
+from dcgemm.kernels.cuda.gpu import Gpu
+from dcgemm.kernels.cuda.lanes import borrowed_lane
+from dcgemm.kernels.cuda.library import DeviceArray, cupy
+from dcgemm.kernels.cuda.model import CudaModel, Route, choose_route
+from dcgemm.kernels.protocol import Cancellation
+from dcgemm.spec.arrays import Allocate, DType, Piece
+from dcgemm.spec.region import Region, Shape, index, round_up
+from dcgemm.spec.resources import Side
+
+_queueing = threading.Lock()
+
+
+@functools.cache
+def _product_stream() -> Any:
+    return cupy.cuda.Stream()
+
+
+class DeviceSpace:
+    """Plain allocations. CuPy's pool would keep what is freed, stream by stream, outside any budget."""
+
+    def reserve(self, nbytes: int) -> Any:
+        return cupy.cuda.Memory(nbytes)
+
+    def view(self, memory: Any, dtype: DType) -> DeviceArray:
+        return cupy.ndarray((memory.size // dtype.itemsize,), dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def empty(shape: Shape, dtype: DType) -> DeviceArray:
+    """An `allocate` for work outside a job, which has no pool."""
+    space = DeviceSpace()
+    return space.view(space.reserve(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class DeviceBlock:
+    """A packed block. It keeps its values beside their halves, in case it meets one that needs cuBLAS."""
+
+    values: DeviceArray  # (*batch, rows, K)
+    split: halves.Halves | None
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.values.nbytes) + (self.split.nbytes if self.split else 0)
+
+    def part(self, region: Region) -> "DeviceBlock":
+        return DeviceBlock(self.values[index(region)], self.split and self.split.part(region))
+
+
+@dataclass(frozen=True)
+class DeviceSum:
+    data: DeviceArray  # (*batch, rows, columns), in whole tiles
+    fell_back: bool = False  # the split could not hold the last product's blocks
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.data.nbytes)
+
+
+@dataclass(frozen=True)
+class CudaBackend:
+    dtype: DType
+    gpu: Gpu
+    route: Route
+
+    space = DeviceSpace()
+
+    @classmethod
+    def for_shape(cls, dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool = False) -> "CudaBackend":
+        return cls(dtype, gpu, choose_route(dtype, gpu, shape, depth, fast))
+
+    @functools.cached_property
+    def model(self) -> CudaModel:
+        return CudaModel.of(self.dtype, self.gpu, self.route)
+
+    def prepare(self) -> None:
+        with _queueing:
+            cublas.handle()
+            if self.route is not Route.CUBLAS:
+                halves.kernels(self.model.fast)
+
+    def pack(
+        self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> DeviceBlock:
+        with borrowed_lane() as lane, lane.stream:
+            return self.pad(lane.upload(shape, self.dtype, pieces, conjugate, allocate), allocate)
+
+    def multiply(
+        self,
+        a: DeviceBlock,
+        b: DeviceBlock,
+        total: DeviceSum | None,
+        allocate: Allocate,
+        cancellation: Cancellation,
+        counts: Counter[str] | None = None,
+    ) -> DeviceSum:
+        result = self.new_sum(a, b, allocate)  # may wait for memory, so before the lock
+        if cancellation.is_set():
+            return DeviceSum(result)
+        began, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
+        with _queueing, _product_stream():
+            began.record()
+            new = self.queue_product(a, b, total, result)
+            ended.record()
+        ended.synchronize()
+        if counts is not None:
+            counts.update(
+                device=round(cupy.cuda.get_elapsed_time(began, ended) * 1e6), fallbacks=new.fell_back
+            )
+        return new
+
+    def read(self, total: DeviceSum, region: Region) -> Iterator[Piece]:
+        with borrowed_lane() as lane:
+            yield from lane.download(total.data[index(region)])
+
+    # The stages of `pack` and `multiply`, which work on the current stream. Profiles time them apart.
+
+    def pad(self, values: DeviceArray, allocate: Allocate) -> DeviceBlock:
+        if self.route is Route.CUBLAS:
+            return DeviceBlock(values, None)
+        return DeviceBlock(values, halves.split(values, self.model.fast, allocate))
+
+    def new_sum(self, a: DeviceBlock, b: DeviceBlock, allocate: Allocate) -> DeviceArray:
+        shape = _result_shape(a, b)
+        return allocate((*shape[:-2], *map(round_up, shape[-2:], self.model.tile)), self.dtype)
+
+    def queue_product(
+        self, a: DeviceBlock, b: DeviceBlock, total: DeviceSum | None, result: DeviceArray
+    ) -> DeviceSum:
+        old, fell_back = total and total.data, False
+        if a.split and b.split and self.model.suits_tensor_cores(_result_shape(a, b), a.values.shape[-1]):
+            fell_back = not halves.can_multiply(a.split, b.split)
+            if not fell_back:
+                halves.multiply(a.split, b.split, old, result, self.model.fast)
+                return DeviceSum(result)
+        cublas.multiply(a.values, b.values, old, result)
+        return DeviceSum(result, fell_back)
+
+
+def _result_shape(a: DeviceBlock, b: DeviceBlock) -> Shape:
+    (*a_batch, m, _), (*b_batch, n, _) = a.values.shape, b.values.shape
+    return (*np.broadcast_shapes(a_batch, b_batch), m, n)

@@ -1,0 +1,116 @@
+"""What each route costs on a GPU, and so which to take. It needs no GPU: the rates are an H100's, scaled."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from dcgemm.kernels.cuda import halves
+from dcgemm.kernels.cuda.gpu import Gpu
+from dcgemm.kernels.cuda.lanes import STAGING_BYTES
+from dcgemm.spec.arrays import DType, flops_per_term
+from dcgemm.spec.region import Shape, ceil_div
+from dcgemm.spec.resources import DeviceModel, Side
+
+# For each multiprocessor.
+_CUBLAS_RATE = 400e9
+_MEMORY_RATE = 20e9
+_STAGE_SECONDS = {False: 2.35e-6, True: 1.7e-6}  # by whether the precision is "fast"
+_TILE_SECONDS = 6e-6  # to fill the ring, and to store the sums
+
+_LAUNCH_SECONDS, _SPLIT_SECONDS = 40e-6, 80e-6
+_STAGING_RATE, _LINK_RATE = 5e9, 45e9
+
+# With a shorter K, cuBLAS has so few roundings that it is the more accurate.
+_LEAST_DEPTH = 256
+
+
+class Route(Enum):
+    CUBLAS = "cuBLAS"
+    SPLIT = "4M in split fp16"
+    FAST = "4M in fp16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaModel(DeviceModel):
+    dtype: DType
+    gpu: Gpu
+    route: Route  # which blocks are padded for; any block can still go to cuBLAS
+
+    @classmethod
+    def of(cls, dtype: DType, gpu: Gpu, route: Route) -> "CudaModel":
+        tile, rate = 1, _cublas_rate(dtype, gpu)
+        if route is not Route.CUBLAS:
+            tile, fast, depth = halves.TILE, route is Route.FAST, 1024
+            rate = gpu.processors * 8 * tile**2 * depth / (halves.stages(depth, fast) * _STAGE_SECONDS[fast])
+        return cls(
+            f"{route.value} on {gpu.name}",
+            (tile, tile),
+            dtype.itemsize,
+            flop_rate=rate,
+            pack_rate=_STAGING_RATE,
+            scratch=STAGING_BYTES,
+            link_rate=_LINK_RATE,
+            dtype=dtype,
+            gpu=gpu,
+            route=route,
+        )
+
+    @property
+    def fast(self) -> bool:
+        return self.route is Route.FAST
+
+    def packed_bytes(self, side: Side, shape: Shape) -> int:
+        beside = 0 if self.route is Route.CUBLAS else halves.split_bytes(shape, self.fast)
+        return math.prod(shape) * self.itemsize + beside
+
+    def pad_seconds(self, elements: float, pads: float) -> float:
+        if self.route is Route.CUBLAS:
+            return 0
+        return pads * _SPLIT_SECONDS + self._streaming(3 * elements)  # measure, then split
+
+    def product_seconds(self, shape: Shape, depth: int) -> float:
+        if self.suits_tensor_cores(shape, depth):
+            return self._on_tensor_cores(shape, depth)
+        return self._in_cublas(shape, depth)
+
+    def suits_tensor_cores(self, shape: Shape, depth: int) -> bool:
+        """With fewer tiles than multiprocessors, cuBLAS splits K, which makes it faster and more accurate."""
+        if self.route is Route.CUBLAS or self._tiles(shape) < self.gpu.processors:
+            return False
+        return self._on_tensor_cores(shape, depth) < self._in_cublas(shape, depth)
+
+    def _tiles(self, shape: Shape) -> int:
+        return self.sum_bytes(shape) // self.sum_bytes((1, 1))
+
+    def _on_tensor_cores(self, shape: Shape, depth: int) -> float:
+        tile = _TILE_SECONDS + halves.stages(depth, self.fast) * _STAGE_SECONDS[self.fast]
+        return _LAUNCH_SECONDS + ceil_div(self._tiles(shape), self.gpu.processors) * tile
+
+    def _in_cublas(self, shape: Shape, depth: int) -> float:
+        *batch, m, n = shape
+        arithmetic = flops_per_term(self.dtype) * m * n * depth / _cublas_rate(self.dtype, self.gpu)
+        return _LAUNCH_SECONDS + math.prod(batch) * max(arithmetic, self._streaming((m + n) * depth + m * n))
+
+    def _streaming(self, elements: float) -> float:
+        return elements * self.itemsize / (_MEMORY_RATE * self.gpu.processors)
+
+
+def _cublas_rate(dtype: DType, gpu: Gpu) -> float:
+    """Where float64 has half the lanes of float32, its tensor cores make up the rest."""
+    slow = np.finfo(dtype).bits == 64 and gpu.double_slowdown > 2
+    return gpu.processors * _CUBLAS_RATE / (gpu.double_slowdown if slow else 1)
+
+
+def choose_route(dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool) -> Route:
+    """For a whole product, with a (*batch, M, N) result: the split must repay its pads."""
+    if dtype != np.complex64 or not gpu.has_kernels or depth < _LEAST_DEPTH:
+        return Route.CUBLAS
+    *batch, m, n = shape
+
+    def seconds(route: Route) -> float:
+        model = CudaModel.of(dtype, gpu, route)
+        return model.pad_seconds(math.prod(batch) * (m + n) * depth, 2) + model.product_seconds(shape, depth)
+
+    return min(Route.CUBLAS, Route.FAST if fast else Route.SPLIT, key=seconds)

@@ -1,0 +1,47 @@
+"""The GPU under test. Whatever asks for it is skipped, with the reason, where there is none."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from dcgemm.kernels.cuda.backend import CudaBackend
+from dcgemm.kernels.cuda.gpu import NoGpuError, find_gpu
+from dcgemm.kernels.cuda.model import CudaModel, Route
+
+
+@functools.cache
+def _found():
+    try:
+        return find_gpu().kind
+    except NoGpuError as error:
+        return error
+
+
+def has_gpu():
+    return not isinstance(_found(), NoGpuError)
+
+
+def gpu(with_kernels=False):
+    if not has_gpu():
+        pytest.skip(f"needs a GPU: {_found()}")
+    if with_kernels and not _found().has_kernels:
+        pytest.skip(f"needs a Hopper GPU, not {_found().name}")
+    return _found()
+
+
+class EagerModel(CudaModel):
+    def suits_tensor_cores(self, shape, depth):
+        return self.route is not Route.CUBLAS
+
+
+class EagerBackend(CudaBackend):
+    """Takes the tensor cores even for blocks that are too small to gain by it."""
+
+    @property
+    def model(self):
+        return EagerModel.of(self.dtype, self.gpu, self.route)
+
+
+def cuda(dtype, route, eager=False):
+    return (EagerBackend if eager else CudaBackend)(np.dtype(dtype), gpu(route is not Route.CUBLAS), route)
