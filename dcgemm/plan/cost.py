@@ -5,7 +5,8 @@ The rates are nominal, never measured: the same call must give the same plan, an
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dcgemm.plan.memory import STEPS_IN_FLIGHT, chains
 from dcgemm.plan.tiling import Tiling, padded, pieces
@@ -13,11 +14,12 @@ from dcgemm.plan.traffic import Transfer, addend_reads, operand_reads, result_wr
 from dcgemm.spec.arrays import flops_per_term
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import ceil_div
-from dcgemm.spec.resources import Fleet, KernelModel, Side
+from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel, Side
 
 _TASK_SECONDS = 4e-3  # of a worker's cores
 _SCHEDULER_SECONDS = 2.1e-3  # per task, one at a time for the whole cluster
 _HOP_SECONDS = 8e-3  # from the end of a task to the start of one that waited for it
+_GAP_SECONDS = 0.5e-3  # that a GPU loses with each product
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 _FRESH_RATE = 3e9  # bytes per second of memory touched for the first time
 
@@ -33,7 +35,7 @@ class Cost:
     tasks: int = 0
     bytes_read: int = 0
     bytes_written: int = 0
-    work: float = 0  # seconds of cores, in all
+    work: float = 0  # seconds of slots, in all
     steady: float = 0  # seconds, were the steps shared out evenly
     tail: float = 0  # the uneven end of the last wave
     ramp: float = 0  # to fill and drain the pipeline
@@ -44,10 +46,15 @@ class Cost:
         return _smooth_max(working, self.tasks * _SCHEDULER_SECONDS) + self.ramp
 
 
+def worker_rate(kernel: KernelModel, fleet: Fleet) -> float:
+    """Flops per second, on the largest."""
+    return kernel.flop_rate * (1 if isinstance(kernel, DeviceModel) else max(fleet.slots))
+
+
 def share_steps(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, tiling: Tiling) -> int:
     """How far along K a patch goes before its sum is stored: soon, if storing costs next to nothing."""
     *batch, m, n = tiling.patch
-    term_seconds = flops_per_term(problem.dtype) / kernel.flop_rate
+    term_seconds = flops_per_term(problem.dtype) * max(fleet.slots) / worker_rate(kernel, fleet)
     depth = max(
         200 * out.byte_seconds * problem.dtype.itemsize / term_seconds,  # 1% of the arithmetic
         16 * m * n / (m + n),  # an eighth of the operands' traffic
@@ -72,6 +79,8 @@ def cost(
     cuts = (min(shares + handovers, patches * grains) - patches) / patches  # along K, per patch
 
     results, addend = result_writes(problem, out, tiling), addend_reads(problem, out, tiling)
+    if isinstance(kernel, DeviceModel):  # they are staged on their way out, as pads are on their way in
+        results = replace(results, seconds=results.seconds + results.nbytes / kernel.pack_rate)
     combines = _with_partial_sums(results, cuts) + addend
     if not problem.depth:
         lanes = min(tiling.writers, STEPS_IN_FLIGHT * results.tasks / patches) * min(workers, patches)
@@ -84,38 +93,111 @@ def cost(
     products = blocks * ceil_div(problem.depth, tiling.depth)
     if grains > steps:  # a cut inside a step makes two of it
         products += handovers * blocks // patches
-    arithmetic = _product_seconds(problem, kernel, tiling)
-    tasks = pads.tasks + products + combines.tasks
-    work = arithmetic + pads.seconds + combines.seconds
-
-    # A step takes as long as the slowest thing that it needs.
-    all_steps, product = patches * steps, arithmetic / products
-    one_pad = max(a.task_seconds, b.task_seconds)
-    reading = pads.task_seconds * pads.tasks / all_steps / tiling.readers
-    writing = combines.task_seconds * combines.tasks / all_steps / tiling.writers
-    passage = max(one_pad, reading) + product + 3 * _HOP_SECONDS + max(combines.task_seconds / steps, writing)
-    step = _smooth_max(
-        (work + tasks * _TASK_SECONDS) / all_steps / slots,
-        passage / STEPS_IN_FLIGHT,
-        reading,
-        writing,
-        product + _HOP_SECONDS if steps > 1 else 0,
-        # With no product to spare, a slot waits for the scheduler after each.
-        (product + _HOP_SECONDS) * chains(tiling) / slots if steps > 1 and chains(tiling) <= slots else 0,
-    )
-    # The first products wait for their pads, the last ends alone, and its combines follow it.
-    first_pads = min(2 * math.sqrt(slots), pads.tasks / min(workers, all_steps))
-    last_combines = min(slots / 2, results.tasks / patches)
-    ramp = pads.idle(first_pads, tiling.readers, slots) + combines.idle(last_combines, tiling.writers, slots)
-    ramp += product * (1 - 1 / slots) / 2 + 4 * _HOP_SECONDS + memory / _FRESH_RATE / slots
+    load = _Load(pads, max(a.task_seconds, b.task_seconds), products, combines, results.tasks, patches, steps)
+    if isinstance(kernel, DeviceModel):
+        work, step, ramp = _pace_on_device(problem, kernel, tiling, load, slots)
+    else:
+        work, step, ramp = _pace_on_cores(problem, kernel, tiling, load, slots, workers)
+    ramp += memory / _FRESH_RATE / slots
     if cuts:  # the last fold reads its partial sums one after another
         ramp += results.task_seconds * (1 + min(cuts, workers)) / 2 + 3 * _HOP_SECONDS
 
     # Workers finish within a grain of each other, unless there are too few grains to go round.
     tail = step * steps / grains * max(0.75, 1 - patches * grains / workers) if handovers else 0
 
-    read, steady = round(pads.nbytes + addend.nbytes), step * all_steps / workers
-    return Cost(longest, shares, blocks, round(tasks), read, round(results.nbytes), work, steady, tail, ramp)
+    read, steady = round(pads.nbytes + addend.nbytes), step * load.all_steps / workers
+    counts = round(load.tasks), read, round(results.nbytes)
+    return Cost(longest, shares, blocks, *counts, work, steady, tail, ramp)
+
+
+@dataclass(frozen=True)
+class _Load:
+    """All the tasks of a job."""
+
+    pads: Transfer
+    longest_pad: float  # seconds
+    products: int
+    combines: Transfer
+    results: float  # those of the combines that write no partial sum
+    patches: int
+    steps: int  # of each patch
+
+    @property
+    def all_steps(self) -> int:
+        return self.patches * self.steps
+
+    @property
+    def tasks(self) -> float:
+        return self.pads.tasks + self.products + self.combines.tasks
+
+    def moving(self, tiling: Tiling) -> tuple[float, float]:
+        """The seconds that the readers, and the writers, take for a step."""
+        reading, writing = (x.task_seconds * x.tasks / self.all_steps for x in (self.pads, self.combines))
+        return reading / tiling.readers, writing / tiling.writers
+
+    def limits(self, tiling: Tiling, product: float, work: float, slots: int) -> tuple[float, ...]:
+        """Times that a step cannot beat on any device. `work` is that of the cores, in all."""
+        reading, writing = self.moving(tiling)
+        written = max(self.combines.task_seconds / self.steps, writing)
+        passage = max(self.longest_pad, reading) + product + 3 * _HOP_SECONDS + written
+        return (
+            (work + self.tasks * _TASK_SECONDS) / self.all_steps / slots,
+            passage / STEPS_IN_FLIGHT,
+            reading,
+            writing,
+            product + _HOP_SECONDS if self.steps > 1 else 0,
+        )
+
+
+class _Pace(NamedTuple):
+    """In seconds."""
+
+    work: float  # of slots, in all
+    step: float  # as long as the slowest thing that it needs
+    ramp: float
+
+
+def _pace_on_cores(
+    problem: Problem, kernel: KernelModel, tiling: Tiling, load: _Load, slots: int, workers: float
+) -> _Pace:
+    pads, combines, arithmetic = load.pads, load.combines, _product_seconds(problem, kernel, tiling)
+    work, product = arithmetic + pads.seconds + combines.seconds, arithmetic / load.products
+    # With no product to spare, a slot waits for the scheduler after each.
+    starved = load.steps > 1 and chains(tiling) <= slots
+    waiting = (product + _HOP_SECONDS) * chains(tiling) / slots if starved else 0
+    step = _smooth_max(*load.limits(tiling, product, work, slots), waiting)
+
+    # The first products wait for their pads, the last ends alone, and its combines follow it.
+    first_pads = min(2 * math.sqrt(slots), pads.tasks / min(workers, load.all_steps))
+    last_combines = min(slots / 2, load.results / load.patches)
+    ramp = pads.idle(first_pads, tiling.readers, slots) + combines.idle(last_combines, tiling.writers, slots)
+    return _Pace(work, step, ramp + product * (1 - 1 / slots) / 2 + 4 * _HOP_SECONDS)
+
+
+def _pace_on_device(problem: Problem, kernel: DeviceModel, tiling: Tiling, load: _Load, cores: int) -> _Pace:
+    pads, combines = load.pads, load.combines
+    block = tuple(map(min, tiling.block, tiling.patch))
+    product = kernel.product_seconds(block, tiling.depth)
+    # Blocks at the edges are smaller, but may be no quicker: they fill the device less.
+    in_full = problem.flops / (flops_per_term(problem.dtype) * math.prod(block) * tiling.depth)
+    elements = pads.nbytes / max(problem.a.itemsize, problem.b.itemsize)
+    work = product * (in_full + load.products) / 2 + kernel.pad_seconds(elements, pads.tasks)
+    busy = (work + load.products * _GAP_SECONDS) / load.all_steps
+
+    # A patch is written all at once, and only its last step and the next one's first can hide that.
+    reading, writing = load.moving(tiling)
+    written = max(combines.task_seconds, writing * load.steps)
+    stall = max(written - 2 * busy, 0) * (load.patches - 1) / load.all_steps if load.steps > 1 else 0
+    link = max(elements * kernel.itemsize, combines.nbytes) / kernel.link_rate / load.all_steps
+    limits = load.limits(tiling, product, pads.seconds + combines.seconds, cores)
+    step = _smooth_max(*limits, busy, link) + stall
+
+    # Porters share the cores, so more of them finish no sooner.
+    crowded_reading = pads.seconds / load.all_steps / cores
+    crowded_writing = combines.seconds / load.patches / cores
+    filling = max(load.longest_pad, max(reading, crowded_reading) / 2)
+    draining = max(combines.task_seconds, max(written, crowded_writing) - step)
+    return _Pace(work, step, filling + draining + 4 * _HOP_SECONDS)
 
 
 def _with_partial_sums(results: Transfer, cuts: float) -> Transfer:

@@ -9,14 +9,16 @@ from dcgemm.errors import InputValueError
 from dcgemm.plan.tiling import Tiling, padded, pieces
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import ceil_div, shape_of, whole
-from dcgemm.spec.resources import Fleet, KernelModel, Side
+from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel, Side
 
 STEPS_IN_FLIGHT = 2
+PRODUCTS_QUEUED = 2  # on a GPU, so that it need not wait for Python between them
 PARTIALS_HELD = 4  # per patch: one being written, two being folded, and their sum
 
 # What no buffer accounts for: Python objects, thread stacks, Dask's logs, the ends of pages.
 _RESERVE, _RESERVE_SHARE = 6 << 20, 0.02
 _TASK_RECORD = 4 << 10
+_DEVICE_PAGE = 2 << 20  # to which a GPU rounds each allocation
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Footprint:
     window: int  # pads and partial sums of the tasks that may be submitted at once
     running: int  # new partial sums, which running products write beside the old
     scratch: int  # of readers and writers, and of a scheduler in the same process
+    device: int = 0  # all that is taken on a GPU, where the buffers then lie
 
     @property
     def buffers(self) -> int:
@@ -33,13 +36,18 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        return _RESERVE + math.ceil((self.buffers + self.scratch) * (1 + _RESERVE_SHARE))
+        """On the host."""
+        counted = self.scratch + (0 if self.device else self.buffers)
+        return _RESERVE + math.ceil(counted * (1 + _RESERVE_SHARE))
+
+    def fits(self, fleet: Fleet) -> bool:
+        return self.total <= fleet.memory and self.device <= fleet.device_memory
 
 
-def budget_error(budget: int, least: int, cause: str) -> InputValueError:
+def budget_error(budget: int, least: int, cause: str, option: str = "memory") -> InputValueError:
     return InputValueError(
-        f"a memory budget of {format_bytes(budget)} is too small: {cause}. The least that works is "
-        f'memory="{ceil_div(least, 1 << 20)}MiB", if each worker has that much to give'
+        f"a {option.replace('_', ' ')} budget of {format_bytes(budget)} is too small: {cause}. The least "
+        f'that works is {option}="{ceil_div(least, 1 << 20)}MiB", if each worker has that much to give'
     )
 
 
@@ -51,10 +59,11 @@ def chains(tiling: Tiling) -> int:
 def footprint(
     problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, tiling: Tiling, share_steps: int
 ) -> Footprint:
-    patch, slots = tiling.patch, max(fleet.slots)
+    on_device = isinstance(kernel, DeviceModel)
+    patch, at_once = tiling.patch, PRODUCTS_QUEUED if on_device else max(fleet.slots)
     cut_along_k = share_steps * tiling.step_depth < problem.depth
     combined = math.prod(tiling.combine_extent(out.unit))
-    writer = out.scratch
+    writer = out.scratch + kernel.scratch * on_device
     if problem.c:
         writer += combined * problem.c.itemsize + problem.c.scratch
     scratch = tiling.writers * writer
@@ -87,9 +96,22 @@ def footprint(
     sums, block = kernel.sum_bytes(shape_of(rounded)) * tiling.splits, kernel.sum_bytes(tiling.block)
     window += sums
     if math.prod(along) > 1 or cut_along_k:  # the next patch starts while this one is written
-        window += sums if one_step else min(sums, (slots + tiling.writers) * block)
-    running = 0 if one_step else min(sums, slots * block)
+        window += sums if one_step else min(sums, (at_once + tiling.writers) * block)
+    running = 0 if one_step else min(sums, at_once * block)
     reader = max(problem.a.scratch, problem.b.scratch) + kernel.scratch
     tasks = 3 * chains(tiling) * share_steps  # at most, behind the partial sums of a share
     records = 0 if fleet.remote else tasks * _TASK_RECORD
-    return Footprint(window, running, scratch + tiling.readers * reader + records)
+    scratch += tiling.readers * reader + records
+    if not on_device:
+        return Footprint(window, running, scratch)
+    # The window is one account, so blocks that travel to or from the caller could fill it on the host.
+    travels = fleet.remote and any(x and x.resident for x in (problem.a, problem.b, problem.c, out))
+    pages = _buffers_held(problem, tiling) * _DEVICE_PAGE
+    return Footprint(window, running, scratch + window * travels, window + running + pages)
+
+
+def _buffers_held(problem: Problem, tiling: Tiling) -> int:
+    """At most. A pad may take two."""
+    along = list(map(pieces, tiling.patch, tiling.pad))
+    pads = sum(math.prod(n for axis, n in enumerate(along) if problem.spans(side, axis)) for side in Side)
+    return STEPS_IN_FLIGHT * (2 * pads + chains(tiling)) + PRODUCTS_QUEUED

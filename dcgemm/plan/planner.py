@@ -18,9 +18,10 @@ from dcgemm.plan.tiling import Tiling, divide, pieces
 from dcgemm.plan.traffic import least_read
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import Region, Shape
-from dcgemm.spec.resources import Fleet, KernelModel, Side
+from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel, Side
 
 _MOST_SIMULATED = 20_000  # shares; with more, the last wave hardly matters and the closed form stands in
+_NOTHING_FITS = "even the smallest blocks do not fit"
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,6 +46,14 @@ class Plan:
         return itertools.product(*map(divide, patch, self.tiling.combine_extent(self.out.unit)))
 
     @property
+    def device(self) -> str:
+        return "cuda" if isinstance(self.kernel, DeviceModel) else "cpu"
+
+    @property
+    def slots(self) -> int:
+        return sum(self.fleet.slots) if self.device == "cpu" else len(self.fleet.slots)
+
+    @property
     def patches(self) -> int:
         return math.prod(map(pieces, self.problem.shape, self.tiling.patch))
 
@@ -65,10 +74,11 @@ class Plan:
             "k": self.problem.depth,
             "dtype": self.problem.dtype.name,
             "flops": self.problem.flops,
+            "device": self.device,
             "kernel": self.kernel.name,
             "tile": list(self.kernel.tile),
             "workers": len(self.fleet.slots),
-            "slots": sum(self.fleet.slots),
+            "slots": self.slots,
             "patch": list(self.tiling.patch),
             "patches": self.patches,
             "block": list(map(min, self.tiling.block, self.tiling.patch)),
@@ -78,10 +88,12 @@ class Plan:
             "tasks": self.cost.tasks,
             "memory": self.fleet.memory + self.held,
             "peak_memory": self.memory.total + self.held,
+            "device_memory": self.fleet.device_memory,
+            "peak_device_memory": self.memory.device,
             "bytes_read": self.cost.bytes_read,
-            "bytes_read_bound": least_read(self.problem, self.fleet.memory),
+            "bytes_read_bound": least_read(self.problem, self.fleet.buffer_memory),
             "bytes_written": self.cost.bytes_written,
-            "occupancy": min(1.0, self.cost.work / (sum(self.fleet.slots) * seconds)) if seconds else 0.0,
+            "occupancy": min(1.0, self.cost.work / (self.slots * seconds)) if seconds else 0.0,
             "seconds": seconds,
         }
 
@@ -100,12 +112,14 @@ class Plan:
             "blocks": f"{d['blocks']:,} of {_by(*d['block'])}, {d['block_depth']:,} deep{split}",
             "tasks": f"{d['tasks']:,}",
             "peak memory": f"{format_bytes(d['peak_memory'])} per worker, of {format_bytes(d['memory'])}",
+            "on the GPU": self.fleet.device_memory
+            and f"{format_bytes(d['peak_device_memory'])}, of {format_bytes(d['device_memory'])}",
             "read": format_bytes(d["bytes_read"]) + excess,
             "written": format_bytes(d["bytes_written"]),
             "occupancy": f"{d['occupancy']:.0%} (simulated)",
             "time": f"{format_time(d['seconds'])} (simulated, at {rate} a slot)",
         }
-        return "\n".join(f"{name:<13}{text}" for name, text in rows.items())
+        return "\n".join(f"{name:<13}{text}" for name, text in rows.items() if text)
 
 
 def _by(*extents: int) -> str:
@@ -113,7 +127,7 @@ def _by(*extents: int) -> str:
 
 
 def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, held: int = 0) -> Plan:
-    """Plan within `fleet.memory`, of which the result takes `held` bytes."""
+    """Plan within `fleet.memory`, of which the result takes `held` bytes, and `fleet.device_memory`."""
     budget, fleet = fleet.memory, replace(fleet, memory=max(fleet.memory - held, 1))
     if not math.prod(problem.shape):
         ones = (1,) * len(problem.shape)
@@ -124,9 +138,11 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
         )
         return Plan(problem, out, kernel, fleet, *nothing, held)
     search = Search(problem, out, kernel, fleet)
-    least = search.footprint(search.smallest()).total
-    if least > fleet.memory:
-        raise budget_error(budget, least + held, _largest_need(problem, out, held))
+    least = search.footprint(search.smallest())
+    if least.total > fleet.memory:
+        raise budget_error(budget, least.total + held, _largest_need(problem, out, held))
+    if least.device > fleet.device_memory:
+        raise budget_error(fleet.device_memory, least.device, _NOTHING_FITS, "device_memory")
     tiling = search.best()
     memory = search.footprint(tiling)
     return Plan(
@@ -145,7 +161,7 @@ def plan_with_chunks(
     problem: Problem, out: Callable[[Shape], Layout], kernel: KernelModel, fleet: Fleet, held: int = 0
 ) -> tuple[Plan, Shape]:
     """A plan, and the chunks that it proposes for the output. `out` says what would come of a proposal."""
-    chunks = output_chunks(problem, fleet.memory - held)
+    chunks = output_chunks(problem, min(fleet.memory - held, fleet.buffer_memory))
     try:
         return make_plan(problem, out(chunks), kernel, fleet, held), chunks
     except InputValueError:
@@ -161,4 +177,4 @@ def _largest_need(problem: Problem, out: Layout, held: int) -> str:
             chunk = format_bytes(math.prod(layout.unit) * layout.itemsize)
             needs.append((layout.scratch, f"{name} is stored in units of {chunk}, which are handled whole"))
     size, cause = max(needs)
-    return cause if size > 1 << 20 else "even the smallest blocks do not fit"
+    return cause if size > 1 << 20 else _NOTHING_FITS

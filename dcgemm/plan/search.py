@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from dcgemm.plan.cost import Cost, cost, share_steps
+from dcgemm.plan.cost import Cost, cost, share_steps, worker_rate
 from dcgemm.plan.extents import geometric, input_chunk, ladder
 from dcgemm.plan.memory import Footprint, footprint
 from dcgemm.plan.tiling import Tiling, subdivide
@@ -32,7 +32,7 @@ class Search:
         granules = (*[1] * (self.axes - 2), 64, 64) if out.exact else out.unit
         depth_chunk = max(problem.a.unit[-1], problem.b.unit[-1])
         self._depth_chunk = depth_chunk if depth_chunk > 1 else 256
-        self._least_read = least_read(problem, fleet.memory)
+        self._least_read = least_read(problem, fleet.buffer_memory)
         self.ladders: list[list[int]] = [
             *(ladder(n, input_chunk(problem, axis), granules[axis]) for axis, n in enumerate(problem.shape)),
             ladder(depth, self._depth_chunk, 1),
@@ -96,6 +96,8 @@ class Search:
         """Patches of falling size, with a short K streaming past, or with all of K and one operand kept."""
         *batch, m, n = self.problem.shape
         slots, depth = max(self.fleet.slots), max(self.problem.depth, 1)
+        sample = (*self.kernel.tile[:1], 256)
+        packed = self.kernel.packed_bytes(Side.A, sample) // math.prod(sample)  # bytes per element
         for shrink in (4**power for power in itertools.count()):
             area = max(1, math.prod(self.problem.shape) // shrink)
             side = math.isqrt(area)
@@ -106,9 +108,9 @@ class Search:
                 extents.insert(0, min(length, max(matrices, 1)))
                 matrices //= length
             # Enough of K for products of a fifth of a second.
-            long_enough = max(256, round(0.05 * self.kernel.flop_rate * slots / area))
+            long_enough = max(256, round(0.05 * worker_rate(self.kernel, self.fleet) / area))
             # Or as much as fits, when two steps' pads take a third of the memory.
-            deepest = self.fleet.memory // (6 * self.kernel.itemsize * (rows + columns) * math.prod(extents))
+            deepest = self.fleet.buffer_memory // (6 * packed * (rows + columns) * math.prod(extents))
             for k, rows_, columns_, kept in (
                 (long_enough, rows, columns, Side.A),
                 (deepest, rows, columns, Side.A),
@@ -143,7 +145,7 @@ class Search:
             tiling = self._tiling(point)
             memory = self.footprint(tiling)
             self.scores[point] = math.inf
-            if memory.total <= self.fleet.memory:
+            if memory.fits(self.fleet):
                 found = cost(self.problem, self.out, self.kernel, self.fleet, tiling, memory.total)
                 self.scores[point] = found.seconds() * self._caution(found)
         return self.scores[point]
