@@ -69,20 +69,22 @@ def judge(sketch: Array, scales: Scales, width: int, tolerance: Tolerance) -> Ju
     def by_group(reduction: np.ufunc, columns: Array) -> Array:
         return reduction.reduceat(columns, range(0, columns.shape[-1], width), -1, float)[..., None, :]
 
-    weights = np.where(scales.columns == 0, 0, scales.weights)
+    weights = scales.weights
+    live = (weights > 0) & (scales.columns != 0)
     residual = np.hypot.reduce(fields[:4]) / np.sqrt(2)
     threshold = tolerance.relative * fields[NORM] + tolerance.drift * np.minimum(fields[PEAK], fields[NORM])
-    threshold += tolerance.underflow * by_group(np.hypot, weights) + _DOUBLE.tiny
+    threshold += tolerance.underflow * by_group(np.hypot, weights * live)
+    threshold += _DOUBLE.tiny * by_group(np.maximum, np.where(live, 1, weights))  # our own underflow
     threshold *= _MARGIN
 
-    overflows = fields[NORM] * by_group(np.maximum, scales.columns) >= tolerance.overflow
+    overflows = fields[NORM] * by_group(np.maximum, np.where(live, 1 / weights, 0)) >= tolerance.overflow
     misplaced = (fields[MISSED] > 0) | (fields[STRAY] < fields[DUE])
     misplaced |= (fields[STRAY] > fields[DUE]) & ~overflows
     blinded = misplaced | (fields[STRAY] > 0)
     probed = ~blinded & ~scales.spoilt_rows[..., None]
     failed = probed & ~((residual <= threshold) & np.isfinite(threshold))
 
-    typical = fields[TOTAL] / np.maximum(by_group(np.add, weights > 0), 1)
+    typical = fields[TOTAL] / np.maximum(by_group(np.add, live), 1)
     measured = probed & (typical > 0)
     errors = np.nan_to_num(residual / typical, copy=False, nan=np.inf, posinf=np.inf)
     # Rounding could hide as much of an error as it shows.

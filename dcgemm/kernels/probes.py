@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 from dcgemm.spec.arrays import Array
-from dcgemm.spec.region import Region, cells, index, leading, shape_of, whole
+from dcgemm.spec.region import Region, cells, index, leading, size_of, whole
 
 # Fields 0 to 3 are the real and imaginary parts of the products with two probes.
 NORM, TOTAL = 4, 5  # of the magnitudes Σ|a||b|: at least their 2-norm, and their sum
@@ -23,8 +23,8 @@ MISSED = 7  # the number of finite elements in rows and columns that can have no
 DUE, STRAY = 8, 9  # the numbers of other elements that are not finite: in c, and in the result
 FACTOR_FIELDS, FIELDS = 6, 10
 
-TILE = 1 << 15  # elements
-_RUN = 512
+TILE = 1 << 16  # elements
+_RUN, _STRIP = 512, 16  # the columns and rows that stay in cache while all groups pass
 
 
 @dataclass(frozen=True)
@@ -43,23 +43,30 @@ class Tile:
         return moduli
 
 
-def tiles(values: Array, place: Region, shared: list[bool], conjugate: bool) -> Iterator[Tile]:
-    """Cut up values that lie at `place`, and are `shared` by all matrices along some batch axes."""
+def tiles(values: Array, place: Region, shared: list[bool], conjugate: bool, buffer: Array) -> Iterator[Tile]:
+    """Cut up values that lie at `place`, and are `shared` by all matrices along some batch axes.
+
+    Each tile takes the place of the last in `buffer`, which holds 3·TILE doubles.
+    """
     *outer, length = values.shape
     run = min(length, max(_RUN, TILE // math.prod(outer)))
     for part in cells(whole(values.shape), leading((*outer, run), TILE)):
-        yield _tile(values[index(part)], part, place, shared, conjugate)
+        flat, given = buffer[: 3 * size_of(part)].reshape(3, -1), values[index(part)]
+        planes = flat.reshape(3, *given.shape)
+        planes[0], planes[1] = given.real, given.imag if given.dtype.kind == "c" else 0
+        if conjugate:
+            planes[1] *= -1
+        blind = ~np.isfinite(planes[2]) if _take_moduli(flat) else None
+        if blind is not None:
+            np.copyto(planes, 0, where=blind)
+        *batch, rows, columns = index(placed(part, place))
+        spread = tuple(slice(None) if by_all else span for span, by_all in zip(batch, shared, strict=True))
+        yield Tile(spread, rows, columns, planes, blind)
 
 
-def _tile(values: Array, part: Region, place: Region, shared: list[bool], conjugate: bool) -> Tile:
-    wide, planes = values.astype(np.complex128, order="C"), np.empty((3, *shape_of(part)))
-    planes[0], planes[1] = wide.real, -wide.imag if conjugate else wide.imag
-    blind = None if np.isfinite(np.abs(wide, out=planes[2]).max()) else ~np.isfinite(planes[2])
-    if blind is not None:
-        planes[:, blind] = 0
-    *batch, rows, columns = index(tuple(p[r.start : r.stop] for p, r in zip(place, part, strict=True)))
-    spread = tuple(slice(None) if all_ else span for span, all_ in zip(batch, shared, strict=True))
-    return Tile(spread, rows, columns, planes, blind)
+def placed(region: Region, frame: Region) -> Region:
+    """The inverse of `within`, cropped to the frame."""
+    return tuple(outer[span.start : span.stop] for span, outer in zip(region, frame, strict=True))
 
 
 @dataclass(frozen=True)
@@ -99,12 +106,24 @@ def _flattened(sketch: Array, tile: Tile) -> tuple[Any, ...]:
     return sketch.reshape(-1, *sketch.shape[-3:]), planes, pairs, tile.rows.start, tile.columns.start
 
 
-def _compiled(function: Callable[..., None]) -> Any:
+def _compiled(function: Callable[..., Any]) -> Any:
     # Sums may be reordered, so that they vectorise. Nothing is assumed about NaN.
     kernel = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})(function)
     with contextlib.suppress(RuntimeError):  # no writable folder: compile in every process
         kernel.enable_caching()
     return kernel
+
+
+@_compiled
+def _take_moduli(planes: Array) -> int:
+    """Returns the number that are not finite. `hypot` would not vectorise."""
+    real, imag, moduli, blind = planes[0], planes[1], planes[2], 0
+    for i in range(len(moduli)):
+        x, y = abs(real[i]), abs(imag[i])
+        low, high = (x, y) if x < y else (y, x)
+        moduli[i] = high * math.sqrt(1 + (low / high) ** 2) if low else high
+        blind += not moduli[i] < math.inf
+    return blind
 
 
 @_compiled
@@ -157,24 +176,38 @@ def _probe(
 
 @_compiled
 def _multiply(sketch: Array, planes: Array, pairs: Array, top: int, left: int, factor: Array) -> None:
-    span = slice(left, left + planes.shape[3])
+    height, span = planes.shape[2], slice(left, left + planes.shape[3])
     for target, source in pairs:
-        for group in range(sketch.shape[1]):
-            y, out = factor[target, group], sketch[target, group]
-            c0, s0, c1, s1 = y[0, span], y[1, span], y[2, span], y[3, span]
-            norms, totals = y[NORM, span], y[TOTAL, span]
-            for i in range(planes.shape[2]):
-                real, imag, moduli = planes[0, source, i], planes[1, source, i], planes[2, source, i]
-                re0 = im0 = re1 = im1 = norm = total = 0.0
-                for k in range(len(real)):
-                    re0 += real[k] * c0[k] - imag[k] * s0[k]
-                    im0 += real[k] * s0[k] + imag[k] * c0[k]
-                    re1 += real[k] * c1[k] - imag[k] * s1[k]
-                    im1 += real[k] * s1[k] + imag[k] * c1[k]
-                    norm += moduli[k] * norms[k]
-                    total += moduli[k] * totals[k]
-                row = top + i
-                for field, term in enumerate((re0, im0, re1, im1, norm, total)):
-                    out[field, row] += term
-                reach = abs(out[0, row]) + abs(out[1, row]) + abs(out[2, row]) + abs(out[3, row])
-                out[PEAK, row] = max(out[PEAK, row], reach)
+        for strip in range(0, height, _STRIP):
+            for group in range(sketch.shape[1]):
+                y, out = factor[target, group], sketch[target, group]
+                c0, s0, c1, s1 = y[0, span], y[1, span], y[2, span], y[3, span]
+                norms, totals = y[NORM, span], y[TOTAL, span]
+                for i in range(strip, min(strip + _STRIP, height)):
+                    real, imag, moduli = planes[0, source, i], planes[1, source, i], planes[2, source, i]
+                    # A sum for each real product, so that none waits for another.
+                    rc0 = rs0 = ic0 = is0 = rc1 = rs1 = ic1 = is1 = norm = total = 0.0
+                    for k in range(len(real)):
+                        re, im = real[k], imag[k]
+                        rc0, rs0, ic0, is0 = (
+                            rc0 + re * c0[k],
+                            rs0 + re * s0[k],
+                            ic0 + im * c0[k],
+                            is0 + im * s0[k],
+                        )
+                        rc1, rs1, ic1, is1 = (
+                            rc1 + re * c1[k],
+                            rs1 + re * s1[k],
+                            ic1 + im * c1[k],
+                            is1 + im * s1[k],
+                        )
+                        norm, total = norm + moduli[k] * norms[k], total + moduli[k] * totals[k]
+                    row = top + i
+                    out[0, row] += rc0 - is0
+                    out[1, row] += rs0 + ic0
+                    out[2, row] += rc1 - is1
+                    out[3, row] += rs1 + ic1
+                    out[NORM, row] += norm
+                    out[TOTAL, row] += total
+                    reach = abs(out[0, row]) + abs(out[1, row]) + abs(out[2, row]) + abs(out[3, row])
+                    out[PEAK, row] = max(out[PEAK, row], reach)

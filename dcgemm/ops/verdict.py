@@ -21,8 +21,8 @@ class Verdict:
     """`error` and `floor` are fractions of an element's Σ|a||b|. docs/verification.md defines them."""
 
     ok: bool
-    error: float  # the largest that the probes saw; infinite if NaN or infinity is out of place
-    floor: float  # outside the bad blocks, no lone element is off by more
+    error: float  # the largest that the probes saw; infinite if it has no such size
+    floor: float  # outside the bad blocks, the largest lone error that could have gone unseen
     bad_blocks: tuple[tuple[slice, ...], ...]  # each indexes the result
 
     def __bool__(self) -> bool:
@@ -37,10 +37,10 @@ class Verdict:
     def __str__(self) -> str:
         seen = f"The largest error seen is {self.error:.1e} of Σ|a||b|"
         if not math.isfinite(self.error):
-            seen = "A value is not finite where it must be, or the reverse, or is not zero where it must be"
-        figures = f"{seen}, and the detection floor is {self.floor:.1e}."
+            seen = "NaN or infinity is out of place, or a value that must be zero is not"
+        figures = f"{seen}. The detection floor is {self.floor:.1e}."
         if self.ok:
-            return f"The result is right. {figures}"
+            return f"The result passed its check. {figures}"
         named = ", ".join(
             f"[{', '.join(f'{span.start}:{span.stop}' for span in block) or '()'}]"
             for block in self.bad_blocks[:_NAMED]

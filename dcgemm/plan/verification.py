@@ -10,10 +10,10 @@ from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import Shape, ceil_div, round_up
 from dcgemm.spec.resources import Fleet
 
-WIDTHS = (128, 256, 512)  # of groups. The floor grows as the square root.
+WIDTHS = (256, 512)  # of groups. The arithmetic falls as the width, and the floor grows as its square root.
 
 # Bytes. A sketch may be held by its task, on the way, and by the caller.
-_PER_ROW_AND_GROUP, _PER_STEP_AND_GROUP, _PER_COLUMN, _TILES = 3 * 80, 48, 128, 3 << 20
+_PER_ROW_AND_GROUP, _PER_STEP_AND_GROUP, _PER_COLUMN, _TILES = 3 * 80, 52, 128, 3 << 20
 _LEAST_STATE, _FAIR_STATE = 1 << 20, 24 << 20
 _SLAB = 8192
 _SLAB_COST, _TASK_COST = 256 << 10, 8 << 20  # as bytes read
@@ -46,9 +46,8 @@ class Scheme:
 
     @property
     def scratch(self) -> int:
-        """Bytes for one task. Readers of different arrays may each keep their own kind of buffer."""
-        readers = sorted(layout.scratch for layout, _ in self._arrays())
-        return self.state + self.reserved + _TILES + readers[-1] + sum(readers[:-1][-1:]) // 2
+        """Bytes for one task."""
+        return self.state + self.reserved + _TILES + max(layout.scratch for layout, _ in self._arrays())
 
     @property
     def cost(self) -> float:

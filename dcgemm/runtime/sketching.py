@@ -14,6 +14,7 @@ from dcgemm.kernels.probes import (
     MISSED,
     PEAK,
     STRAY,
+    TILE,
     Probes,
     Tile,
     add_product,
@@ -97,12 +98,12 @@ class Sketcher:
             if tile.blind is not None:
                 probes.count(sketch, tile, DUE, tile.blind & ~spoilt(tile))
         for slab in self._slabs():
-            factor = np.zeros((*batch, groups, FACTOR_FIELDS, len(slab)))
+            factor = self._buffer("factor", *batch, groups, FACTOR_FIELDS, len(slab))
+            factor.fill(0)
             for tile in self._of_b(slab):
                 probes.add(factor, tile, claim.alpha)
             for tile in self._of_a(slab):
                 add_product(sketch, tile, factor)
-            del factor  # before the next is made
         for tile in self._of_patch(claim.result):
             probes.add(sketch, tile, -1, PEAK)  # it is the last of the running sums
             if any_spoilt or tile.blind is not None:
@@ -110,6 +111,9 @@ class Sketcher:
                 probes.count(sketch, tile, MISSED, ~blind & spoilt(tile))
                 probes.count(sketch, tile, STRAY, blind & ~spoilt(tile))
         return sketch
+
+    def _buffer(self, purpose: str, *shape: int) -> Array:
+        return self.porter.buffer(purpose, shape, np.dtype(np.float64))
 
     def _slabs(self) -> Iterator[range]:
         depth = self._our_part(range(self.scheme.problem.depth), self.scheme.unit(-1))
@@ -138,7 +142,8 @@ class Sketcher:
         """Tiles of a region, placed within `frame`."""
         shared = [length == 1 for length in operand.source.layout.shape[:-2]]
         batch = (range(1) if by_all else span for span, by_all in zip(region[:-2], shared, strict=True))
+        buffer = self._buffer("tile", 3 * TILE)
         for part, values in operand.source.read((*batch, *region[-2:]), self.porter):
-            for tile in tiles(values, within(part, frame), shared, operand.conjugate):
+            for tile in tiles(values, within(part, frame), shared, operand.conjugate, buffer):
                 self.stop_if_closed()
                 yield tile

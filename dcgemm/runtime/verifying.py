@@ -9,6 +9,7 @@ import numpy as np
 
 from dcgemm.kernels.covering import cover, fewer
 from dcgemm.kernels.judging import Scales, judge
+from dcgemm.kernels.probes import placed
 from dcgemm.plan.verification import WIDTHS, Scheme, plan_check
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.sketching import Claim, Sketcher
@@ -37,7 +38,7 @@ def examine(claim: Claim, problem: Problem, executor: Executor, held: int) -> Fi
 
     def check(box: Region, widths: tuple[int, ...]) -> None:
         scheme = plan_check(problem, claim.result.source.layout, shape_of(box), fleet, held, widths)
-        patches = (_placed(cell, box) for cell in cells(whole(shape_of(box)), scheme.extents[:-1]))
+        patches = (placed(cell, box) for cell in cells(whole(shape_of(box)), scheme.extents[:-1]))
         if scheme.shares == 1:
             executor.each(_Errand(claim, scheme, _both_passes), patches, lambda _, found: findings.add(found))
         else:
@@ -114,13 +115,8 @@ def _second_pass(scales: Scales, sketcher: Sketcher) -> list[Array]:
 def _findings(claim: Claim, scheme: Scheme, patch: Region, scales: Scales, sketch: Array) -> Findings:
     def boxes(marked: Array) -> list[Region]:
         found = ((*box[:-1], range(box[-1].start * width, box[-1].stop * width)) for box in cover(marked))
-        return [_placed(box, patch) for box in found]
+        return [placed(box, patch) for box in found]
 
     width = scheme.width
     judgement = judge(sketch, scales, width, claim.tolerance)
     return Findings(judgement.error, judgement.floor, boxes(judgement.bad), boxes(judgement.doubtful))
-
-
-def _placed(region: Region, frame: Region) -> Region:
-    """The inverse of `within`, cropped to the frame."""
-    return tuple(outer[span.start : span.stop] for span, outer in zip(region, frame, strict=True))
