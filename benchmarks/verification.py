@@ -8,7 +8,6 @@ import numpy as np
 import dcgemm
 from benchmarks.harness import Bench, heading, noise, row
 from dcgemm.kernels.covering import MOST_BOXES
-from dcgemm.ops.verify import verify
 
 ERROR = 2e-3  # of an element's Σ|a||b|
 
@@ -33,14 +32,14 @@ def detection(bench: Bench) -> None:
     n, rng = 8192 // bench.shrink, np.random.default_rng(4)
     for name, a, b in _operands(n):
         result = dcgemm.gemm(a, b, progress=False).array
-        right, caught = [verify(a, b, result) for _ in range(bench.repeats)], 0
+        right, caught = [dcgemm.verify(a, b, result) for _ in range(bench.repeats)], 0
         for _ in range(bench.repeats):
             # Each alone in its row, and few enough that the verdict names each by itself.
             i, j = rng.choice(n, MOST_BOXES, replace=False), rng.choice(n, MOST_BOXES)
             sizes, kept = (abs(a[i]) * abs(b[:, j].T)).sum(axis=1, dtype=float), result[i, j]
             result[i, j] += ERROR * sizes * np.exp(2j * np.pi * rng.random(MOST_BOXES))
             named = np.zeros(result.shape, bool)
-            for block in verify(a, b, result).bad_blocks:
+            for block in dcgemm.verify(a, b, result).bad_blocks:
                 named[block] = True
             caught += named[i, j].sum()
             result[i, j] = kept

@@ -11,12 +11,17 @@ from dask.utils import key_split
 from distributed import get_task_stream
 
 import dcgemm
-from dcgemm.cli import verify as command
+from dcgemm import verify
+from dcgemm.cli.main import main
 from dcgemm.kernels.covering import MOST_BOXES
-from dcgemm.ops.verify import verify
+from dcgemm.ops.gemm import state_gemm
+from dcgemm.ops.session import executor_for
+from dcgemm.ops.verdict import verify_product
 from dcgemm.plan.verification import WIDTHS, plan_check
+from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.resources import Fleet
+from dcgemm.store.array_source import ArraySource
 from dcgemm.store.zarr_source import ZarrSource
 from tests.oracle import TYPES, apply_op, raises, random, snapshot, stored
 from tests.test_cluster import started
@@ -152,6 +157,15 @@ def test_types():
     assert_sharp(narrow, narrow, np.full((4, 4), 65536), (1, 2), 0)
 
 
+def test_coarser_arithmetic_is_allowed_its_unit_error():
+    a, b = random((20, 30), "float32", 1), random((30, 20), "float32", 2)
+    result = ArraySource(exact(a.astype("float16"), b.astype("float16"), "float32"))
+    product = state_gemm(a, b, None, 1, None, "N", "N", Options(), None)
+    with executor_for([], Options()) as executor:
+        assert not verify_product(product, result, executor).ok
+        assert verify_product(product, result, executor, unit_error=2**-10).ok
+
+
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 def test_zero_lines_and_extreme_magnitudes(dtype):
     a, b, tiny = random((20, 50), dtype, 1), random((50, 40), dtype, 2), np.finfo(dtype).tiny
@@ -254,7 +268,10 @@ MEASURE = """
 import re, sys
 from pathlib import Path
 import zarr
-from dcgemm.ops.verify import verify
+from dcgemm.ops.gemm import state_gemm
+from dcgemm.ops.session import executor_for
+from dcgemm.ops.verdict import verify_product
+from dcgemm import verify
 
 def status(name):
     return int(re.search(name + r":\\s+(\\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
@@ -318,9 +335,8 @@ def test_refusals(files, tmp_path):
 def test_command(tmp_path, capsys):
     a = stored(tmp_path / "a", np.eye(3))
     paths = [str(tmp_path / "a")] * 3
-    command.run(*paths, as_json=False)
+    assert main(["verify", *paths]) == 0
     assert capsys.readouterr().out.startswith("The result passed")
     a[1, 1] = 2
-    with raises(RuntimeError, "failed its check"):
-        command.run(*paths, as_json=True)
+    assert main(["verify", *paths, "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["bad_blocks"] == [[[1, 2], [0, 3]]]

@@ -14,8 +14,8 @@ WIDTHS = (256, 512)  # of groups. The arithmetic falls as the width, and the flo
 
 # Bytes. A sketch may be held by its task, on the way, and by the caller.
 _PER_ROW_AND_GROUP, _PER_STEP_AND_GROUP, _PER_COLUMN, _TILES = 3 * 80, 52, 128, 3 << 20
-_LEAST_STATE, _FAIR_STATE = 1 << 20, 24 << 20
-_SLAB = 8192
+_LEAST_STATE, _FAIR_STATE = 1 << 20, 24 << 20  # fewer tasks run at once, if each would get less than is fair
+_SLAB = 8192  # steps of K, if chunks are shorter
 _SLAB_COST, _TASK_COST = 256 << 10, 8 << 20  # as bytes read
 _MOST_SHARES = 32  # each sends the caller a sketch of the whole patch
 _SLACK = 1.1  # rereading that is not worth avoiding
@@ -56,12 +56,10 @@ class Scheme:
         cost = _SLAB_COST * math.prod(counts)
         for layout, units in self._arrays():
             nbytes = layout.itemsize
-            for axis, (length, extent, count) in enumerate(
-                zip(self.lengths, self.extents, counts, strict=True)
-            ):
-                if unit := units[axis]:  # a chunk that is cut is decoded again
-                    nbytes *= length + (count - 1) * (unit - math.gcd(unit, extent))
-                elif axis < len(counts) - 1:
+            for axis, (unit, count) in enumerate(zip(units, counts, strict=True)):
+                if unit:  # a chunk that is cut is decoded again
+                    nbytes *= self.lengths[axis] + (count - 1) * (unit - math.gcd(unit, self.extents[axis]))
+                elif axis < len(counts) - 1:  # each patch reads it again, but each slab does not
                     nbytes *= count
             cost += nbytes
         return cost
