@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import zarr
 
 from dcgemm.cli.main import main
 from dcgemm.spec.options import Options
+from tests.mishaps import METADATA, before_writes
 
 A = (np.arange(12).reshape(3, 4) + 1j).astype("complex64")
 B = (np.arange(8).reshape(2, 4) * 1j - 1).astype("complex64")
@@ -119,6 +121,27 @@ def test_info_says_how_an_array_was_made(run, tmp_path):
     assert (facts["made"]["op_b"], facts["made"]["alpha"]) == ("C", "2j")
     assert str(tmp_path / "a.zarr") in run("info out")[1]
     assert "(2, 4)" in run("info b.npy")[1]
+
+
+def test_info_shows_progress_and_the_same_command_carries_on(run):
+    command = "gemm a.zarr b.npy out --op-b T --chunks 1,2"
+    with before_writes(METADATA, mock.Mock(side_effect=KeyboardInterrupt)):
+        assert run(command)[0] == 130
+    shown = run("info out")[1]
+    assert re.search(r"^finished +False\nprogress +100%$", shown, re.MULTILINE)
+    assert run(f"{command} --alpha 2")[0] == 2
+    for _ in range(2):
+        status, out, _ = run(command)
+        assert (status, "100% was done already" in out) == (0, True)
+    assert "\nprogress" not in run("info out")[1]
+    np.testing.assert_array_equal(zarr.open_array("out"), A @ B.T)
+
+
+def test_a_named_update_is_applied_once(run):
+    zarr.create_array("sum", data=np.ones((3, 2), "complex64"))
+    for night in "121":
+        assert run(f"gemm a.zarr b.npy sum --op-b T --c sum --beta 1 --run-id {night}")[0] == 0
+    np.testing.assert_array_equal(zarr.open_array("sum"), 1 + 2 * A @ B.T)
 
 
 def test_info_does_not_pass_control_characters_to_the_terminal(run):

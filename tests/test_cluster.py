@@ -12,7 +12,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from unittest import mock
 
 import distributed
 import numpy as np
@@ -20,42 +19,17 @@ import psutil
 import pytest
 import zarr
 from dask.utils import key_split
-from distributed import Client, LocalCluster, Status, WorkerPlugin, get_task_stream
+from distributed import Status, WorkerPlugin, get_task_stream
 from distributed.comm import tcp
 from zarr.storage import LocalStore, WrapperStore
 
 import dcgemm
 from dcgemm.runtime.roster import Roster
 from dcgemm.runtime.survey import wait_for_offers
-from dcgemm.runtime.workspace import reserved_bytes
+from tests.clusters import holds_nothing, started, wait_until
 from tests.oracle import assert_product, raises, random, stored
 
-LOOPBACK = {
-    "host": "127.0.0.1",
-    "dashboard_address": "127.0.0.1:0",
-    "worker_dashboard_address": "127.0.0.1:0",
-}
 TIGHT = "36MiB"  # little more than the result of `matrices`, which therefore takes many patches
-
-
-@contextlib.contextmanager
-def started(workers, memory_limit="2GiB"):
-    """A client of stock single-thread workers."""
-    with (
-        mock.patch.dict(os.environ),  # Dask sets thread and allocator variables in this process too
-        LocalCluster(
-            n_workers=workers, threads_per_worker=1, memory_limit=memory_limit, **LOOPBACK
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")
@@ -218,11 +192,6 @@ def test_a_store_that_workers_cannot_see_is_an_error(pair, matrices, tmp_path):
     with raises(FileNotFoundError, match=r"^b: .*as worker .* sees it"):
         dcgemm.gemm(matrices.a, b, tmp_path / "out.zarr", client=pair)
     assert not list(tmp_path.iterdir())
-
-
-def holds_nothing(client):
-    held = client.run(lambda dask_worker: len(dask_worker.data) + reserved_bytes(dask_worker.id))
-    return not client.cluster.scheduler.tasks and not any(held.values())
 
 
 def test_a_store_that_vanishes_is_an_error_and_leaves_nothing_on_the_cluster(pair, matrices, tmp_path):

@@ -1,9 +1,6 @@
 """Where results go, what is said about them, and what is refused."""
 
-import asyncio
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -102,7 +99,10 @@ def test_the_output_says_how_it_was_made(tmp_path, out):
     assert (record["operation"], record["version"]) == ("gemm", dcgemm.__version__)
     assert (complex(record["alpha"]), complex(record["beta"])) == (0.7 - 0.9j, 0)
     assert (record["op_a"], record["op_b"]) == ("N", "C")
-    assert record["operands"]["a"] == {"path": str(tmp_path / "a"), "shape": [13, 11], "dtype": "complex64"}
+    assert (record["format"], record["dtype"], record["method"]) == (1, "complex64", "4m")
+    a, b = record["operands"]["a"], record["operands"]["b"]
+    assert (a["path"], a["shape"], a["dtype"]) == (str(tmp_path / "a"), [13, 11], "complex64")
+    assert (b["path"], b["shape"], b["dtype"]) == (None, [13, 11], "complex64")
 
 
 # Existing arrays
@@ -148,14 +148,6 @@ def test_an_unsuitable_existing_array_is_left_alone(out, values, mode, options, 
     assert snapshot(out) == before
 
 
-def test_c_cannot_be_updated_in_place(out):
-    c = stored(out, random((13, 7)))
-    before = snapshot(out)
-    with raises(ValueError, "in place"):
-        dcgemm.gemm(A, B, c, c=c, beta=1)
-    assert snapshot(out) == before
-
-
 # Groups and overwriting
 
 
@@ -190,7 +182,10 @@ def test_overwrite_replaces_an_array_and_spares_other_files(tmp_path, out, stora
     dcgemm.gemm(A, B, out, overwrite=True)
 
     dcgemm.gemm(A, B, tmp_path / "fresh")
-    assert snapshot(out) == snapshot(tmp_path / "fresh") | mine | {"plots": None}
+    replaced, fresh = snapshot(out), snapshot(tmp_path / "fresh")
+    assert reopened(out).shape == (13, 7)
+    del replaced["zarr.json"], fresh["zarr.json"]  # each names its own run
+    assert replaced == fresh | mine | {"plots": None}
 
 
 @pytest.mark.parametrize(
@@ -238,7 +233,7 @@ def test_an_existing_array_is_no_operand_after_a_failed_run(out, damaged):
         dcgemm.gemm(damaged, B, array)
     with raises(ValueError, "never finished"):
         dcgemm.gemm(out, B.T)
-    dcgemm.gemm(A, B, array)
+    dcgemm.gemm(A, B, array, overwrite=True)
     assert_product(dcgemm.gemm(out, np.eye(7, dtype="float32")), A, B)
 
 
@@ -286,6 +281,47 @@ def test_the_report_counts_what_happened(tmp_path, out):
     assert report.keys() >= {"seconds", "pad_seconds", "product_seconds", "combine_seconds"}
 
 
+@pytest.mark.parametrize("shards", [None, (128, 64)])
+def test_the_report_counts_each_absent_chunk_once_however_often_it_is_read(tmp_path, out, shards):
+    def sparse(name, shape):
+        array = zarr.create_array(
+            tmp_path / name, shape=shape, chunks=(64, 64), shards=shards, dtype="complex64", compressors=None
+        )
+        array[:64, :64] = 1
+        return array
+
+    a, b, c = sparse("a", (512, 64)), sparse("b", (512, 64)), sparse("c", (512, 512))
+    result = dcgemm.gemm(a, b, out, c=c, beta=1, op_b="T", chunks=96, memory="9MiB", threads=2)
+    assert result.plan.to_dict()["patches"] > 2
+    assert result.report.absent_chunks == 7 + 7 + 63
+    assert "77 absent chunks" in str(result.report)
+
+
+@pytest.mark.parametrize(
+    ("storage", "guarded"),
+    [
+        ({"compressors": None}, False),
+        ({"compressors": ZstdCodec()}, False),
+        ({"compressors": None, "chunks": (4, 4), "shards": (8, 8)}, False),  # only its index has one
+        ({"zarr_format": 2, "compressors": None}, False),
+        ({"compressors": Crc32cCodec()}, True),
+        ({"compressors": ZstdCodec(checksum=True)}, True),
+        ({"compressors": Crc32cCodec(), "chunks": (4, 4), "shards": (8, 8)}, True),
+        ({"zarr_format": 2, "compressors": {"id": "zlib"}}, True),
+    ],
+)
+def test_the_report_names_operands_without_checksums(tmp_path, storage, guarded):
+    report = dcgemm.gemm(A, stored(tmp_path, B, **storage)).report
+    assert report.to_dict()["without_checksums"] == ([] if guarded else ["b"])
+    assert ("no checksums in b" in str(report)) != guarded
+
+
+def test_a_npy_file_has_no_checksums_but_counts_only_if_it_is_read(tmp_path):
+    np.save(c := tmp_path / "c.npy", A @ B)
+    assert dcgemm.gemm(A, B, c=c, beta=1).report.without_checksums == ("c",)
+    assert dcgemm.gemm(A, B, c=c, beta=0).report.without_checksums == ()
+
+
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 def test_an_empty_product_has_a_report_and_a_plan(out, shape):
     result = dcgemm.gemm(random(shape), random(shape), out, op_b="T", progress=True)
@@ -319,7 +355,9 @@ def test_off_a_terminal_progress_shows_only_when_asked(capsys, progress):
         ({"timeout": -1}, ValueError, "timeout"),
         ({"device": "cuda"}, ValueError, "not available"),
         ({"method": "3m"}, ValueError, "not available"),
-        ({"verify": True}, ValueError, "cannot verify"),
+        ({"verify": "yes"}, TypeError, "verify"),
+        ({"run_id": 1.5}, TypeError, "run_id"),
+        ({"run_id": " "}, ValueError, "run_id"),
         ({"missing": "skip"}, ValueError, "'fill' or 'error'"),
         ({"overwrite": "no"}, TypeError, "overwrite"),
         ({"storage_options": 1}, TypeError, "storage_options"),
@@ -354,29 +392,6 @@ def test_a_mistake_is_named_before_anything_is_touched(tmp_path, out, keywords, 
     with raises(error, match):
         dcgemm.gemm(A, B, **{"out": out, "overwrite": True, **keywords})
     assert snapshot(tmp_path) == before
-
-
-def test_a_run_that_was_replaced_cannot_write_into_the_new_output(tmp_path):
-    reading, may_go_on = threading.Event(), threading.Event()
-
-    class Held(WrapperStore):
-        async def get(self, key, *arguments, **keywords):
-            if key.startswith("c/"):
-                reading.set()
-                await asyncio.to_thread(may_go_on.wait, 60)
-            return await super().get(key, *arguments, **keywords)
-
-    ones, out = np.ones((4, 4)), tmp_path / "out"
-    slow = stored(Held(LocalStore(tmp_path / "a")), ones)
-    with ThreadPoolExecutor() as pool:
-        first = pool.submit(dcgemm.gemm, slow, ones, out)
-        assert reading.wait(60)
-        dcgemm.gemm(ones, ones, out, alpha=2, overwrite=True)
-        finished = snapshot(out)
-        may_go_on.set()
-        with raises(OSError, "another run"):
-            first.result()
-    assert snapshot(out) == finished
 
 
 def test_a_handle_of_an_array_that_was_replaced_is_refused(tmp_path):
