@@ -11,14 +11,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from dcgemm.kernels.cuda.gpu import H100
+from dcgemm.kernels.cuda.model import CudaModel, Route
 from dcgemm.plan.assignment import Share, assign
 from dcgemm.plan.extents import output_chunks
 from dcgemm.plan.planner import make_plan
 from dcgemm.plan.tiling import Tiling
-from dcgemm.runtime import tasks
-from dcgemm.runtime.backlog import Backlog, Fold
-from dcgemm.runtime.graph import GraphBuilder, Release, Send
+from dcgemm.runtime.folds import Fold, Folds
+from dcgemm.runtime.graph import GraphBuilder
 from dcgemm.runtime.job import Job, Operand
+from dcgemm.runtime.phase import Release, Send
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import cells, intersect, size_of, whole
 from dcgemm.spec.resources import Fleet, KernelModel, Side
@@ -26,7 +28,7 @@ from dcgemm.store.sink import memory_layout
 from tests.oracle import TYPES, raises
 
 MiB = 1 << 20
-SEEDS = range(80)
+SEEDS, ON_A_GPU = range(110), range(80, 110)
 
 
 def chunked(shape, dtype, unit):
@@ -64,6 +66,10 @@ def random_request(seed):
     slots = pick((1,), (2,), (8,), (2, 2), (4, 1), (3, 2, 1), (4,) * 5)
     fleet = Fleet(slots, pick(24, 48, 128, 1024) * MiB, remote=len(slots) > 1 or pick(True, False))
     out = pick(layout(shape), chunked(shape, dtype, output_chunks(problem, fleet.memory)))
+    if seed in ON_A_GPU:
+        kernel = CudaModel.of(dtype, H100, pick(*Route) if dtype == np.complex64 else Route.CUBLAS)
+        fleet = replace(fleet, slots=slots[:1] * len(slots), device_memory=pick(96, 256, 4096) * MiB)
+        return problem, out, kernel, fleet
     return problem, out, kernel_model(dtype, pick((6, 32), (6, 8), (32, 1), (1, 1))), fleet
 
 
@@ -89,6 +95,10 @@ def assert_tiled(regions, outer):
     assert (covered == 1).all()
 
 
+def after(folds, work):
+    return folds.after_fold(work) if isinstance(work, Fold) else folds.after_share(work.patch, work.depth)
+
+
 class Replay:
     """Runs each share on the worker it is planned for. A value is the regions that have gone into it."""
 
@@ -102,17 +112,14 @@ class Replay:
             for layout in (problem.a, problem.b, problem.c)
         )
         job = Job(problem.dtype, None, (a, b), c, None)
-        builders = [
-            GraphBuilder(plan, job, str(n), not plan.fleet.remote) for n in range(len(plan.fleet.slots))
-        ]
-        worker_of = {turn.share: turn.worker for turn in plan.turns()}
-        backlog = Backlog(iter(worker_of), problem.depth)
-        while not backlog.finished:
-            work = backlog.take()
-            builder = builders[worker_of.get(work, 0)]
-            for instruction in builder.instructions(work):
-                self.follow(instruction, self.live[builder])
-            backlog.finish(work)
+        builders = [GraphBuilder(plan, job, not plan.fleet.remote) for _ in plan.fleet.slots]
+        folds = Folds(problem.depth)
+        for turn in plan.turns():
+            work, builder = turn.share, builders[turn.worker]
+            while work:
+                for instruction in builder.instructions(work):
+                    self.follow(instruction, self.live[builder])
+                work = after(folds, work)
 
     def follow(self, instruction, live):
         if isinstance(instruction, Release):
@@ -130,7 +137,7 @@ class Replay:
             self.values[task.key] = getattr(self, task.func.__name__)(*arguments)
         self.peak = max(self.peak, sum(live.values()))
 
-    def pad(self, side, region, sent=None):
+    def pad(self, side, region, first_use, sent=None):
         self.pads.append((side, region))
         return side, region
 
@@ -172,6 +179,10 @@ def test_the_random_plans_reach_every_kind_of_work():
     assert any(r.plan.patches > 1 and r.plan.tiling.step_depth < r.plan.problem.depth for r in replays)
     assert any(partial for r in replays for _, partial in r.writes)
     assert any(not r.plan.problem.depth for r in replays)
+    assert any(
+        r.plan.memory.device and r.plan.patches > 1 and r.plan.tiling.step_depth < r.plan.problem.depth
+        for r in replays
+    )
 
 
 def test_every_term_is_summed_exactly_once(replay):
@@ -197,13 +208,15 @@ def test_every_write_unit_has_one_writer(replay):
     results = [region for region, partial in replay.writes if partial is None]
     assert_tiled(results, whole(out.shape))
     if not out.exact:
-        written = Counter(unit for region in results for unit in tasks.write_units(out, region))
+        written = Counter(unit for region in results for unit in cells(region, out.unit))
         assert written == Counter(cells(whole(out.shape), out.unit))
 
 
 def test_the_budget_is_kept(replay):
     plan = replay.plan
-    assert replay.peak <= plan.memory.window <= plan.memory.total <= plan.fleet.memory
+    assert replay.peak <= plan.memory.window <= (plan.memory.device or plan.memory.total)
+    assert plan.memory.total <= plan.fleet.memory
+    assert plan.memory.device <= plan.fleet.device_memory
 
 
 def test_only_pads_outlive_their_share(replay):
@@ -225,7 +238,7 @@ def test_planned_reads_are_close_to_what_is_decoded(replay):
     assert read >= (0.95 if len(replay.plan.fleet.slots) == 1 else 0.8) * planned
 
 
-@pytest.mark.parametrize("seed", SEEDS[:20])
+@pytest.mark.parametrize("seed", [*SEEDS[:20], *ON_A_GPU[:5]])
 def test_the_least_budget_that_a_refusal_names_works(seed):
     *request, fleet = random_request(seed)
     held = seed % 2 * 5 * MiB
@@ -254,23 +267,19 @@ def test_the_last_wave_is_shared_by_work(slots, patches):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_folds_add_in_the_order_of_k_however_work_ends_or_is_lost(seed):
+def test_folds_add_in_the_order_of_k_however_work_ends(seed):
     rng, patches = np.random.default_rng(seed), [(range(i, i + 1),) for i in range(3)]
     depths = [range(k, k + 10) for k in range(0, 70, 10)]
-    backlog = Backlog((Share(patch, depth) for patch in patches for depth in depths), 70)
-    running, sums = [], {}
-    while not backlog.finished:
-        while backlog.has_work and len(running) < 8:
-            running.append(backlog.take())
-        work = running.pop(rng.integers(len(running)))
-        if rng.random() < 0.2:
-            backlog.give_back(work)
-            continue
+    waiting = [Share(patch, depth) for patch in patches for depth in depths]
+    folds, sums = Folds(70), {}
+    while waiting:
+        work = waiting.pop(rng.integers(min(len(waiting), 8)))
         if isinstance(work, Fold):
             sums[work.patch, work.into] = bracketed(sums.pop((work.patch, k)) for k in work.partials)
         else:
             sums[work.patch, work.depth] = work.depth
-        backlog.finish(work)
+        if fold := after(folds, work):
+            waiting.insert(0, fold)
     assert sums == {(patch, None): bracketed(depths) for patch in patches}
 
 

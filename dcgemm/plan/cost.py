@@ -19,7 +19,7 @@ from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel, Side
 _TASK_SECONDS = 4e-3  # of a worker's cores
 _SCHEDULER_SECONDS = 2.1e-3  # per task, one at a time for the whole cluster
 _HOP_SECONDS = 8e-3  # from the end of a task to the start of one that waited for it
-_GAP_SECONDS = 0.5e-3  # that a GPU loses with each product
+_DEVICE_TASK_SECONDS = 10e-3  # beside a GPU, in turn: they contend for the GIL with every reader and writer
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 _FRESH_RATE = 3e9  # bytes per second of memory touched for the first time
 
@@ -95,7 +95,7 @@ def cost(
         products += handovers * blocks // patches
     load = _Load(pads, max(a.task_seconds, b.task_seconds), products, combines, results.tasks, patches, steps)
     if isinstance(kernel, DeviceModel):
-        work, step, ramp = _pace_on_device(problem, kernel, tiling, load, slots)
+        work, step, ramp = _pace_on_device(problem, kernel, tiling, load, slots, workers)
     else:
         work, step, ramp = _pace_on_cores(problem, kernel, tiling, load, slots, workers)
     ramp += memory / _FRESH_RATE / slots
@@ -130,24 +130,6 @@ class _Load:
     def tasks(self) -> float:
         return self.pads.tasks + self.products + self.combines.tasks
 
-    def moving(self, tiling: Tiling) -> tuple[float, float]:
-        """The seconds that the readers, and the writers, take for a step."""
-        reading, writing = (x.task_seconds * x.tasks / self.all_steps for x in (self.pads, self.combines))
-        return reading / tiling.readers, writing / tiling.writers
-
-    def limits(self, tiling: Tiling, product: float, work: float, slots: int) -> tuple[float, ...]:
-        """Times that a step cannot beat on any device. `work` is that of the cores, in all."""
-        reading, writing = self.moving(tiling)
-        written = max(self.combines.task_seconds / self.steps, writing)
-        passage = max(self.longest_pad, reading) + product + 3 * _HOP_SECONDS + written
-        return (
-            (work + self.tasks * _TASK_SECONDS) / self.all_steps / slots,
-            passage / STEPS_IN_FLIGHT,
-            reading,
-            writing,
-            product + _HOP_SECONDS if self.steps > 1 else 0,
-        )
-
 
 class _Pace(NamedTuple):
     """In seconds."""
@@ -162,11 +144,21 @@ def _pace_on_cores(
 ) -> _Pace:
     pads, combines, arithmetic = load.pads, load.combines, _product_seconds(problem, kernel, tiling)
     work, product = arithmetic + pads.seconds + combines.seconds, arithmetic / load.products
-    # With no product to spare, a slot waits for the scheduler after each.
-    starved = load.steps > 1 and chains(tiling) <= slots
-    waiting = (product + _HOP_SECONDS) * chains(tiling) / slots if starved else 0
-    step = _smooth_max(*load.limits(tiling, product, work, slots), waiting)
-
+    reading = pads.task_seconds * pads.tasks / load.all_steps / tiling.readers
+    writing = combines.task_seconds * combines.tasks / load.all_steps / tiling.writers
+    written = max(combines.task_seconds / load.steps, writing)
+    passage = max(load.longest_pad, reading) + product + 3 * _HOP_SECONDS + written
+    step = _smooth_max(
+        (work + load.tasks * _TASK_SECONDS) / load.all_steps / slots,
+        passage / STEPS_IN_FLIGHT,
+        reading,
+        writing,
+        product + _HOP_SECONDS if load.steps > 1 else 0,
+        # With no product to spare, a slot waits for the scheduler after each.
+        (product + _HOP_SECONDS) * chains(tiling) / slots
+        if load.steps > 1 and chains(tiling) <= slots
+        else 0,
+    )
     # The first products wait for their pads, the last ends alone, and its combines follow it.
     first_pads = min(2 * math.sqrt(slots), pads.tasks / min(workers, load.all_steps))
     last_combines = min(slots / 2, load.results / load.patches)
@@ -174,30 +166,35 @@ def _pace_on_cores(
     return _Pace(work, step, ramp + product * (1 - 1 / slots) / 2 + 4 * _HOP_SECONDS)
 
 
-def _pace_on_device(problem: Problem, kernel: DeviceModel, tiling: Tiling, load: _Load, cores: int) -> _Pace:
-    pads, combines = load.pads, load.combines
-    block = tuple(map(min, tiling.block, tiling.patch))
+def _pace_on_device(
+    problem: Problem, kernel: DeviceModel, tiling: Tiling, load: _Load, cores: int, workers: float
+) -> _Pace:
+    pads, combines, block = load.pads, load.combines, tuple(map(min, tiling.block, tiling.patch))
     product = kernel.product_seconds(block, tiling.depth)
     # Blocks at the edges are smaller, but may be no quicker: they fill the device less.
     in_full = problem.flops / (flops_per_term(problem.dtype) * math.prod(block) * tiling.depth)
     elements = pads.nbytes / max(problem.a.itemsize, problem.b.itemsize)
     work = product * (in_full + load.products) / 2 + kernel.pad_seconds(elements, pads.tasks)
-    busy = (work + load.products * _GAP_SECONDS) / load.all_steps
+    computing = _smooth_max(work, load.tasks * _DEVICE_TASK_SECONDS) / load.all_steps
 
-    # A patch is written all at once, and only its last step and the next one's first can hide that.
-    reading, writing = load.moving(tiling)
-    written = max(combines.task_seconds, writing * load.steps)
-    stall = max(written - 2 * busy, 0) * (load.patches - 1) / load.all_steps if load.steps > 1 else 0
-    link = max(elements * kernel.itemsize, combines.nbytes) / kernel.link_rate / load.all_steps
-    limits = load.limits(tiling, product, pads.seconds + combines.seconds, cores)
-    step = _smooth_max(*limits, busy, link) + stall
+    def moving(tasks: Transfer, nbytes: float, porters: int) -> float:
+        """The seconds that one worker would take for them all."""
+        crowded = replace(tasks, waiting=0).task_seconds / cores
+        return max(tasks.tasks * max(tasks.task_seconds / porters, crowded), nbytes / kernel.link_rate)
 
-    # Porters share the cores, so more of them finish no sooner.
-    crowded_reading = pads.seconds / load.all_steps / cores
-    crowded_writing = combines.seconds / load.patches / cores
-    filling = max(load.longest_pad, max(reading, crowded_reading) / 2)
-    draining = max(combines.task_seconds, max(written, crowded_writing) - step)
-    return _Pace(work, step, filling + draining + 4 * _HOP_SECONDS)
+    # A step is read all at once, and a patch written all at once, behind the products of its last step.
+    reading = moving(pads, elements * kernel.itemsize, tiling.readers) / load.all_steps
+    writing = moving(combines, combines.nbytes, tiling.writers) / load.patches
+    read, written = max(load.longest_pad, reading), max(combines.task_seconds, writing)
+    earlier = (
+        1 - min(1, workers / load.patches)
+    ) / load.steps  # patches per step, but for each worker's last
+    passage = read + computing + 3 * _HOP_SECONDS + written * earlier
+    step = _smooth_max(computing, reading + writing * earlier, passage / STEPS_IN_FLIGHT)
+    stall = max(written - 2 * computing, 0) * earlier if load.steps > 1 else 0
+
+    last = max(computing + combines.task_seconds, product + written)
+    return _Pace(work, step + stall, max(read + last - step, 0) + 4 * _HOP_SECONDS)
 
 
 def _with_partial_sums(results: Transfer, cuts: float) -> Transfer:

@@ -8,6 +8,8 @@ from dcgemm.spec.region import Shape, ceil_div, round_up
 from dcgemm.spec.resources import Side
 
 _CHUNK_BYTES = 4 << 20  # stays in L3 between the combine's copy, its checksum and the write
+_LARGE_CHUNK_BYTES = 32 << 20  # a GPU outruns the Python that each chunk costs
+_LEAST_LARGE_CHUNKS = 64  # to share out among writers
 _CHUNK_BYTES_RANGE = 64 << 10, 128 << 20
 _MOST_CHUNKS = 1 << 16  # beyond this, chunks grow: file systems dislike millions of files
 
@@ -44,17 +46,22 @@ def input_chunk(problem: Problem, axis: int) -> int:
     return max(units, default=1)
 
 
-def output_chunks(problem: Problem, memory: int) -> Shape:
+def output_chunks(problem: Problem, memory: int, large: bool = False) -> Shape:
     """Chunks that nest with the operands', so that patches can follow both."""
     readers = [layout.scratch for layout in (problem.a, problem.b, problem.c) if layout]
     along = [input_chunk(problem, axis) for axis in range(len(problem.shape))]
-    return choose_chunks(problem.shape, problem.dtype.itemsize, memory - max(readers), along)
+    return choose_chunks(problem.shape, problem.dtype.itemsize, memory - max(readers), along, large)
 
 
-def choose_chunks(shape: Shape, itemsize: int, memory: int, nesting: Sequence[int]) -> Shape:
+def choose_chunks(
+    shape: Shape, itemsize: int, memory: int, nesting: Sequence[int], large: bool = False
+) -> Shape:
     """Whole matrices if they are small, else squarish parts of one."""
     least, most = _CHUNK_BYTES_RANGE
-    wanted = max(_CHUNK_BYTES, math.prod(shape) * itemsize // _MOST_CHUNKS)
+    nbytes = math.prod(shape) * itemsize
+    wanted = max(
+        _CHUNK_BYTES, nbytes // _MOST_CHUNKS, large * min(_LARGE_CHUNK_BYTES, nbytes // _LEAST_LARGE_CHUNKS)
+    )
     target = max(least, min(wanted, most, memory // 48)) // itemsize
     choices = [_nesting_extents(max(length, 1), unit) for length, unit in zip(shape, nesting, strict=True)]
     while math.prod(rungs[-1] for rungs in choices) > target:

@@ -161,7 +161,8 @@ def plan_with_chunks(
     problem: Problem, out: Callable[[Shape], Layout], kernel: KernelModel, fleet: Fleet, held: int = 0
 ) -> tuple[Plan, Shape]:
     """A plan, and the chunks that it proposes for the output. `out` says what would come of a proposal."""
-    chunks = output_chunks(problem, min(fleet.memory - held, fleet.buffer_memory))
+    room = min(fleet.memory - held, fleet.buffer_memory)
+    chunks = output_chunks(problem, room, large=isinstance(kernel, DeviceModel))
     try:
         return make_plan(problem, out(chunks), kernel, fleet, held), chunks
     except InputValueError:
