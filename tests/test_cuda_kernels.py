@@ -12,7 +12,7 @@ from tests.gpus import cuda
 from tests.oracle import assert_product, random
 from tests.test_kernels import multiply, pack, product, result_of, unpack
 
-M, N, K = 1537, 1540, 1000  # enough tiles to fill an H100
+M, N, K = 1793, 1700, 1000  # enough tiles to fill an H100
 
 
 def powers(shape, decades, seed):

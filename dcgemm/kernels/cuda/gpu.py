@@ -25,6 +25,7 @@ class FoundGpu:
     kind: Gpu
     uuid: bytes  # tells whether two workers share one
     free: int  # bytes
+    total: int
 
 
 class NoGpuError(Exception):
@@ -39,7 +40,7 @@ def find_gpu() -> FoundGpu:
         raise NoGpuError(f'CuPy cannot be imported ({error}). Install "dcgemm[cuda]"') from None
     try:
         device = cupy.cuda.Device(0)
-        facts, attributes, (free, _) = runtime.getDeviceProperties(0), device.attributes, device.mem_info
+        facts, attributes, memory = runtime.getDeviceProperties(0), device.attributes, device.mem_info
     except runtime.CUDARuntimeError as error:
         raise NoGpuError(f"CUDA finds no GPU ({error}). Check the driver and CUDA_VISIBLE_DEVICES") from None
     try:
@@ -52,4 +53,4 @@ def find_gpu() -> FoundGpu:
         attributes["SingleToDoublePrecisionPerfRatio"],
         facts["name"].decode(),
     )
-    return FoundGpu(kind, facts["uuid"], free)
+    return FoundGpu(kind, facts["uuid"], *memory)

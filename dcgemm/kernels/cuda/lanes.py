@@ -25,13 +25,7 @@ class Lane:
 
     def __init__(self) -> None:
         self.stream = cupy.cuda.Stream(priority=_AHEAD_OF_PRODUCTS)
-        self._drained = cupy.cuda.Event(block=True, disable_timing=True)
         self._pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(STAGING_BYTES), np.uint8, STAGING_BYTES)
-
-    def wait(self) -> None:
-        """Sleeps, where synchronising the stream would spin on a core that a reader needs."""
-        self._drained.record(self.stream)
-        self._drained.synchronize()
 
     def upload(
         self, shape: Shape, dtype: DType, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
@@ -52,13 +46,13 @@ class Lane:
         for strip in _strips(values):
             part = values[index(strip)]
             self._copy(staged := self._staged(part), part, to_device=False)
-            self.wait()
+            self.stream.synchronize()
             yield strip, staged
 
     def _send(self, values: Array, target: DeviceArray, conjugate: bool) -> None:
         """The last copy goes on while the next piece is being read."""
         for strip in map(index, _strips(target)):
-            self.wait()
+            self.stream.synchronize()
             staged = self._staged(target[strip])
             np.copyto(staged, values[strip], casting="unsafe")
             if conjugate:
@@ -103,5 +97,5 @@ def borrowed_lane() -> Iterator[Lane]:
     try:
         yield lane
     finally:
-        lane.wait()
+        lane.stream.synchronize()
         _idle.append(lane)

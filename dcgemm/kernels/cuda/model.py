@@ -24,6 +24,8 @@ _STAGING_RATE, _LINK_RATE = 5e9, 45e9
 
 # With a shorter K, cuBLAS has so few roundings that it is the more accurate.
 _LEAST_DEPTH = 256
+# Tiles per multiprocessor. With fewer, cuBLAS splits K, which makes it as fast and more accurate.
+_LEAST_WAVES = 1.5
 
 
 class Route(Enum):
@@ -76,8 +78,7 @@ class CudaModel(DeviceModel):
         return self._in_cublas(shape, depth)
 
     def suits_tensor_cores(self, shape: Shape, depth: int) -> bool:
-        """With fewer tiles than multiprocessors, cuBLAS splits K, which makes it faster and more accurate."""
-        if self.route is Route.CUBLAS or self._tiles(shape) < self.gpu.processors:
+        if self.route is Route.CUBLAS or self._tiles(shape) < _LEAST_WAVES * self.gpu.processors:
             return False
         return self._on_tensor_cores(shape, depth) < self._in_cublas(shape, depth)
 
