@@ -11,7 +11,7 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 
 
 def main() -> None:
-    from benchmarks import clusters, kernels, processes, stores
+    from benchmarks import clusters, faults, kernels, processes, stores, verification
     from benchmarks.harness import Bench, describe_machine
 
     suites = {
@@ -25,6 +25,9 @@ def main() -> None:
         "memory": processes.memory,
         "planning": processes.planning,
         "scaling": clusters.scaling,
+        "trust": stores.trust,
+        "detection": verification.detection,
+        "faults": faults.campaign,
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites)} (default: all)")

@@ -5,6 +5,7 @@ import math
 import statistics
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import zarr
@@ -19,6 +20,7 @@ from benchmarks.kernels import Stages
 from benchmarks.peak import fma_peak
 from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.kernels.cpu.target import host_target
+from dcgemm.store.lease import Lease
 
 
 class Ours:
@@ -119,6 +121,37 @@ def sweep(bench: Bench) -> None:
         row(case.name, seconds, plan["seconds"], *(f"{share:.1%}" for share in shares), *reads)
     if utilisations:
         print(f"\nMean utilisation: {statistics.mean(utilisations):.1%}.")
+
+
+def _without_journal(ours: Ours) -> Any:
+    """There is no switch for it, so its parts are taken out: checksums, records, lease checks and listings."""
+    put = Lease.put
+
+    def put_unless_a_record(lease: Lease, key: str, *parts: Any, **options: Any) -> None:
+        if "/records/" not in key:
+            put(lease, key, *parts, **options)
+
+    with (
+        mock.patch("dcgemm.store.zarr_sink.checksum", lambda *_: ""),
+        mock.patch("dcgemm.store.zarr_source.array_fingerprint", lambda *_: "same"),
+        mock.patch("dcgemm.store.stored_output.array_fingerprint", lambda *_: "same"),
+        mock.patch.multiple(Lease, put=put_unless_a_record, check=lambda _: None),
+    ):
+        return ours()
+
+
+def trust(bench: Bench) -> None:
+    heading("seconds", "no journal", "as shipped", "journal costs", "with verify=True", "verify costs")
+    for case in bench.cases([SQUARE]):
+        operands = bench.stored(case)
+        contenders = {
+            "bare": partial(_without_journal, Ours(operands)),
+            "ours": Ours(operands),
+            "verified": Ours(operands, verify=True),
+        }
+        dcgemm.gemm(noise((9, 9), case.dtype), noise((9, 9), case.dtype), verify=True)  # compiles the probes
+        bare, ours, verified = bench.race(contenders, operands.check).values()
+        row(case.name, bare, ours, f"{ours / bare - 1:.1%}", verified, f"{verified / ours - 1:.1%}")
 
 
 class SlowStore(WrapperStore[LocalStore]):

@@ -20,11 +20,16 @@ _SIGNED = ("--alpha", "--beta", "--shape")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 the run or its check failed, 2 bad input."""
     arguments = vars(build_parser().parse_args(list(_joined(sys.argv[1:] if argv is None else argv))))
+    module = f"dcgemm.cli.{arguments.pop('command')}"
+    return exit_status(lambda: importlib.import_module(module).run(**arguments))
+
+
+def exit_status(command: Callable[[], object]) -> int:
+    """0 done, 1 the run or its check failed, 2 bad input, or 128 plus the signal that stopped it."""
     try:
         with _stopping_on_sigterm():
-            importlib.import_module(f"dcgemm.cli.{arguments.pop('command')}").run(**arguments)
+            command()
     except DcgemmError as error:
         print(f"dcgemm: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

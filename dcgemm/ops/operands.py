@@ -18,7 +18,7 @@ from dcgemm.spec.problem import Axes
 from dcgemm.spec.region import Shape
 from dcgemm.store.array_source import ArraySource
 from dcgemm.store.location import Location, local_path
-from dcgemm.store.opening import ZarrArray, ZarrGroup, open_path, open_zarr
+from dcgemm.store.opening import ZarrArray, ZarrGroup, is_unfinished, open_path, open_zarr
 from dcgemm.store.source import AxesView, Source
 from dcgemm.store.zarr_source import ZarrSource
 
@@ -52,7 +52,7 @@ class Input:
     @property
     def places(self) -> tuple[str, ...]:
         """All that the output must keep clear of."""
-        return self.staging.origins if self.staging else (self.place,) if self.place else ()
+        return tuple(map(str, self.staging.origins)) if self.staging else (self.place,) if self.place else ()
 
     def fingerprint(self) -> str | None:
         """A Dask array's graph may read anything, so nothing says whether it would give the same again."""
@@ -66,6 +66,8 @@ def open_input(name: str, given: Any, options: Options, out: Location | None) ->
     if isinstance(given, Result):
         given = given.array
     if _is_instance(given, "xarray", "DataArray"):
+        if is_unfinished(given.attrs):
+            raise InputValueError(f"{name} was read from an output that was never finished")
         # Touching the data of one that is still on disk would load all of it.
         if not given.chunks and not given.variable._in_memory:
             with dask.config.set(

@@ -12,6 +12,7 @@ from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.ops.statement import Product
 from dcgemm.plan.planner import Plan, plan_with_chunks
 from dcgemm.plan.traffic import least_read
+from dcgemm.plan.verification import WIDTHS, plan_check
 from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
@@ -40,6 +41,8 @@ def plan_product(
     fleet = fleet_of(offers, options.memory)
     held = _held_by_worker(output.held_bytes(contents), fleet)
     plan, chunks = plan_with_chunks(product.problem, out_layout, backend.model, fleet, held)
+    if options.verify and all(product.shape):  # so that it is refused now, if it does not fit
+        plan_check(plan.problem, plan.out, product.shape, fleet, held, WIDTHS)
     return Planned(backend, plan, product.stored(chunks))
 
 

@@ -81,8 +81,7 @@ def _produce(
                 run.forget([_region(block, contents.shape) for block in verdict.bad_blocks])
                 raise ComputeError(f"the result was not finished, as it failed its check. {verdict}")
             verification = None if verdict is None else verdict.to_dict()
-        run.seal(executor.each, verification)
-    return verification
+        return run.seal(executor.each, verification)
 
 
 def _compute(product: Product, planned: Planned, run: Run, executor: Executor) -> None:

@@ -22,7 +22,7 @@ from dcgemm.runtime.events import Event, Listener, TaskEnded, WorkerJoined, Work
 from dcgemm.runtime.phase import Phase
 from dcgemm.runtime.roster import Roster
 from dcgemm.runtime.survey import Offer, Survey, fleet_of, no_worker, wait_for_offers
-from dcgemm.runtime.window import Outcome, Window
+from dcgemm.runtime.window import FAILED, Outcome, Window
 from dcgemm.runtime.workspace import (
     LOCAL_JOBS,
     Sealed,
@@ -143,7 +143,7 @@ class _Execution:
     def _account(self, window: Window, key: Key, outcome: Outcome) -> None:
         if not isinstance(outcome, Future):
             self._phase.receive(window.work_of(key), outcome.result())
-        elif outcome.status in ("error", "cancelled"):
+        elif outcome.status in FAILED:
             outcome.result()
         submit = window.finish(key)
         self._changed.add(window)

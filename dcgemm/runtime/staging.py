@@ -14,7 +14,7 @@ from dcgemm.runtime.roster import Roster
 from dcgemm.runtime.survey import wait_for_offers
 from dcgemm.spec.options import Options
 from dcgemm.store.location import Location
-from dcgemm.store.opening import place_behind
+from dcgemm.store.opening import location_behind, refuse_unfinished
 from dcgemm.store.scratch import created, describe_scratch, scratch_location
 from dcgemm.store.zarr_source import ZarrSource
 
@@ -43,18 +43,21 @@ class Staging:
         # No larger than its own chunks, so that storing one needs few of them at once.
         largest = tuple(max(extent, 1) for extent in array.chunksize)
         chunks = choose_chunks(largest, array.dtype.itemsize, options.memory or _ANY_BUDGET, largest)
-        return cls(
+        staging = cls(
             array, describe_scratch(name, scratch_location(out, options), array.shape, array.dtype, chunks)
         )
+        for origin in staging.origins:
+            refuse_unfinished(name, origin)
+        return staging
 
     @property
-    def origins(self) -> tuple[str, ...]:
+    def origins(self) -> tuple[Location, ...]:
         """Where the Zarr arrays are that it was opened from, as far as its graph shows."""
         held: list[Any] = []
         for name, layer in self.array.dask.layers.items():
             held += layer.values() if name.startswith("original-") else ()
             held += (argument for argument, _ in getattr(layer, "indices", ()))  # inline_array=True
-        return tuple(filter(None, (place_behind(getattr(item, "value", item)) for item in held)))
+        return tuple(filter(None, (location_behind(getattr(item, "value", item)) for item in held)))
 
     @contextlib.contextmanager
     def staged(self, roster: Roster, timeout: float) -> Iterator[None]:

@@ -19,9 +19,11 @@ from distributed import Future
 from dcgemm.runtime.cluster import in_background
 from dcgemm.runtime.phase import Builder, Instruction, Needs, Receipt, Release, Send, Submit
 from dcgemm.runtime.roster import Roster
+from dcgemm.runtime.workspace import WorkerUnavailableError
 from dcgemm.store.source import Porter, read_whole
 
 _AHEAD_OF_PRODUCTS = 1 << 40
+FAILED = "error", "cancelled"
 
 Outcome = Future[Any] | concurrent.futures.Future[Receipt]
 
@@ -39,6 +41,15 @@ class Progress:
     work: Hashable
     unfinished: int = 1  # tasks, and one until all have been submitted
     flops: int = 0  # done so far
+
+
+async def _receipt(client: Any, key: Key) -> Receipt:
+    """`Client.gather` puts many keys in one request, so one frozen worker would hold up the others'."""
+    answer = await client.scheduler.gather(keys=[key])
+    if answer["status"] != "OK":
+        raise WorkerUnavailableError("it has left with the receipt")
+    receipt: Receipt = answer["data"][key]
+    return receipt
 
 
 class Window:
@@ -148,10 +159,16 @@ class Window:
         def ended(outcome: Outcome) -> None:
             self._notify((self, future.key, outcome))
 
-        if self._watched[future.key][0].stream in ("pad", "product"):  # its value stays on the worker
-            future.add_done_callback(ended)
-        else:
-            in_background(self.client, lambda: future).add_done_callback(ended)
+        def fetch(_: Outcome) -> None:
+            if future.status in FAILED:
+                ended(future)
+            elif self.client.status == "running":
+                in_background(self.client, partial(_receipt, self.client, future.key)).add_done_callback(
+                    ended
+                )
+
+        stays_on_worker = self._watched[future.key][0].stream in ("pad", "product")
+        future.add_done_callback(ended if stays_on_worker else fetch)
 
     def _fits(self, instruction: Submit | Send) -> bool:
         if not self._watched:  # nothing would ever make room

@@ -88,8 +88,9 @@ class UpdatedArray(ExistingArray):
             yield run
         if self._other_update:
             raise OutputExistsError(
-                f"out: {self.location} was part way through another update ({self._other_update}), which has "
-                "now been completed. This call's has not been applied: repeat it, if it is wanted as well"
+                f"out: {self.location} was part way through an earlier update, which has now been completed. "
+                f"Nothing else was applied. This call may be another update, since {self._other_update}. "
+                "Repeat it only if it is, and is wanted as well"
             )
 
     def _record(self, lease: Lease, record: Json) -> None:

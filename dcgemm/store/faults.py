@@ -2,12 +2,17 @@
 
 import contextlib
 import errno
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
 import tenacity
 
 from dcgemm.errors import DcgemmError, StorageError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 PATIENCE = 15  # seconds
 
@@ -27,12 +32,22 @@ def _may_pass(error: BaseException) -> bool:
     return bool(kinds & _NETWORK_FAILURES) or getattr(error, "status", None) in (429, 500, 502, 503, 504)
 
 
-retried = tenacity.retry(
+# One instance serves all calls. tenacity's decorator makes a `threading.local` for each, and collecting one
+# while Dask's profiler looks at the threads deadlocks Python before 3.11.9.
+_retrying = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_may_pass),
     wait=tenacity.wait_random_exponential(0.05, max=2),
     stop=tenacity.stop_after_delay(PATIENCE) & tenacity.stop_after_attempt(2),
     reraise=True,
 )
+
+
+def retried(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return _retrying(function, *arguments, **keywords)
+
+    return call
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from zarr.storage import FsspecStore, MemoryStore, ZipStore
 from dcgemm.store import files
 from dcgemm.store.faults import retried
 from dcgemm.store.location import Location
+from dcgemm.store.metadata import Json
 
 _VERSION_FIELDS = "ETag", "etag", "generation", "mtime", "last_modified", "created"  # the best first
 
@@ -30,8 +31,15 @@ def file_stamp(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
+def array_fingerprint(location: Location, document: Json) -> str | None:
+    """Of the array with this metadata. Only what Zarr's version cannot change goes into it."""
+    meaning = [document.get(key) for key in ("shape", "fill_value", "data_type", "dtype", "order")]
+    chunks = _chunks_fingerprint(location)
+    return chunks and digest([chunks, meaning])
+
+
 @retried
-def stored_fingerprint(location: Location) -> str | None:
+def _chunks_fingerprint(location: Location) -> str | None:
     """Of each chunk's key, size, and modification time or ETag. A sum needs no sorted listing."""
     try:
         stamps = (f"{key} {stamp}".encode() for key, stamp in _stamps(location.unwrapped()))

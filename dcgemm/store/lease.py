@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from zarr.core.sync import sync
+
 from dcgemm.errors import StorageError
 from dcgemm.spec.arrays import Bytes
 from dcgemm.store import files, s3
@@ -21,9 +23,9 @@ LEASES = f"{RUN_FOLDER}/lease"
 class Lease:
     """Holds for as long as its document is stored. A successor deletes that before anything else.
 
-    Looking first leaves a gap, in which a writer may be frozen for any time. So on a file system each change
-    passes through the lease's own folder, which goes with it. On S3 a write is conditional on the ETag from
-    before the look.
+    Looking first leaves a gap, in which a writer may be frozen for any time. So each write passes through
+    something that the successor destroys: the lease's own folder on a file system, and on S3 a multipart
+    upload that was begun before the look.
     """
 
     location: Location
@@ -47,19 +49,44 @@ class Lease:
             raise StorageError(f"out: {self.location} is missing, or another run has taken it over")
 
     def put(self, key: str, *parts: Bytes, durable: bool = False) -> None:
-        location = self.location
-        with storage_errors(f"out: writing {location}"):
-            while s3.is_s3(location.store):
-                etag = location.etag(key)
-                self.check()
-                if location.set_if_unchanged(key, b"".join(parts), etag):
-                    return
+        with storage_errors(f"out: writing {self.location}"):
+            if s3.is_s3(self.location.store):
+                self._upload(self.location.full(key), b"".join(parts))
+                return
             self.check()
             try:
-                location.set(key, *parts, via=self.folder, durable=durable)
+                self.location.set(key, *parts, via=self.folder, durable=durable)
             except FileNotFoundError:
                 self.check()
                 raise
+
+    @retried
+    def _upload(self, key: str, data: bytes) -> None:
+        store = self.location.store
+        upload = sync(s3.begin_upload(store, key))
+        try:
+            self.check()
+        except StorageError:
+            sync(s3.abort_upload(store, key, upload))
+            raise
+        if not sync(s3.finish_upload(store, key, upload, data)):
+            self.check()
+            raise ConnectionAbortedError("the upload was aborted")
+
+    @retried
+    def end_other_writes(self) -> None:
+        """Of the leases before this one, whose documents have gone."""
+        location, store = self.location, self.location.store
+        for name in location.child(LEASES).list_names():
+            if name.startswith("run-") and f"{LEASES}/{name}" != self.folder and self.held():
+                location.child(f"{LEASES}/{name}").delete_all()
+
+        async def under_way() -> list[tuple[str, str]]:
+            return [upload async for upload in s3.uploads(store, location.full(""))]
+
+        for upload in sync(under_way()) if s3.is_s3(store) else ():
+            self.check()
+            sync(s3.abort_upload(store, *upload))
 
     def put_json(self, key: str, document: Any, durable: bool = False) -> None:
         self.put(key, json.dumps(document, indent=2).encode(), durable=durable)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import zarr
 from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
 from zarr.core.buffer import Buffer, default_buffer_prototype
@@ -98,9 +99,7 @@ class Location:
 
     def child(self, name: str) -> "Location":
         return (
-            Location(LocalStore(self.folder / name))
-            if self.folder
-            else Location(self.store, self._full(name))
+            Location(LocalStore(self.folder / name)) if self.folder else Location(self.store, self.full(name))
         )
 
     def parents(self) -> Iterator["Location"]:
@@ -133,13 +132,22 @@ class Location:
             assert len(requests) <= 1, "they would share one buffer"
             return [_read_file(self.folder / key, span, porter) for key, span in requests]
 
-        async def get_all() -> list[Array | None]:
-            return await asyncio.gather(*(self._get(*request) for request in requests))
+        found: dict[int, Array | None] = {}
 
-        return sync(get_all())
+        async def get(number: int) -> None:
+            found[number] = await self._get(*requests[number])
+
+        async def get_the_rest() -> None:
+            rest = [get(number) for number in range(len(requests)) if number not in found]
+            for error in filter(None, await asyncio.gather(*rest, return_exceptions=True)):
+                raise error
+
+        self._forget_listings()
+        retried(lambda: sync(get_the_rest()))()
+        return [found.pop(number) for number in range(len(requests))]
 
     def exists(self, key: str) -> bool:
-        """Of a small value. fsspec would answer from an old listing."""
+        """Of a small value."""
         return self.get(key) is not None
 
     @retried
@@ -148,7 +156,7 @@ class Location:
         if self.folder:
             files.write(self.folder / key, parts, self.folder / via, durable)
         else:
-            sync(self.store.set(self._full(key), _buffer(b"".join(parts))))
+            sync(self.store.set(self.full(key), _buffer(b"".join(parts))))
 
     @retried
     def create(self, key: str, data: bytes) -> None:
@@ -156,23 +164,15 @@ class Location:
         if self.folder:
             files.create(self.folder / key, data)
         elif s3.is_s3(self.store):
-            self.set_if_unchanged(key, data, None)
+            sync(s3.create(self.store, self.full(key), data))
         elif not self.exists(key):
             self.set(key, data)
-
-    @retried
-    def etag(self, key: str) -> str | None:
-        return sync(s3.etag(self.store, self._full(key)))
-
-    @retried
-    def set_if_unchanged(self, key: str, data: bytes, etag: str | None) -> bool:
-        return sync(s3.put_if_unchanged(self.store, self._full(key), data, etag))
 
     def list_keys(self) -> list[str]:
         """All below this location."""
         if self.folder:
             return retried(lambda folder: [key for key, _ in files.walk(folder)])(self.folder)
-        prefix = self._full("")
+        prefix = self.full("")
         return [key.removeprefix(prefix) for key in self._listed(lambda: self.store.list_prefix(prefix))]
 
     def list_names(self) -> list[str]:
@@ -191,7 +191,7 @@ class Location:
             return
 
         async def delete_all(batch: Sequence[str]) -> None:
-            await asyncio.gather(*(self.store.delete(self._full(key)) for key in batch))
+            await asyncio.gather(*(self.store.delete(self.full(key)) for key in batch))
 
         for start in range(0, len(keys), AT_ONCE):
             sync(delete_all(keys[start : start + AT_ONCE]))
@@ -202,14 +202,20 @@ class Location:
         else:
             self.delete(self.list_keys())
 
+    def full(self, key: str) -> str:
+        """The key, counted from the store's root."""
+        return f"{self.path}/{key}" if self.path else key
+
     def unwrapped(self) -> "Location":
         store = self.store
         while isinstance(store, WrapperStore):
             store = store._store
         return Location(store, self.path)
 
-    @retried
     async def _get(self, key: str, part: slice) -> Array | None:
+        if s3.is_s3(self.store):
+            data = await s3.get(self.store, self.full(key), part)
+            return None if data is None else np.frombuffer(data, BYTE)
         span = (
             None
             if part == ALL
@@ -217,21 +223,22 @@ class Location:
             if part.stop is None
             else RangeByteRequest(part.start, part.stop)
         )
-        found = await self.store.get(self._full(key), default_buffer_prototype(), span)
+        found = await self.store.get(self.full(key), default_buffer_prototype(), span)
         return None if found is None else found.as_numpy_array().view(BYTE)
 
     @retried
     def _listed(self, listing: Callable[[], AsyncIterator[str]]) -> list[str]:
-        if isinstance(store := self.unwrapped().store, FsspecStore):
-            store.fs.invalidate_cache()
+        self._forget_listings()
 
         async def collect() -> list[str]:
             return [name async for name in listing()]
 
         return sync(collect())
 
-    def _full(self, key: str) -> str:
-        return f"{self.path}/{key}" if self.path else key
+    def _forget_listings(self) -> None:
+        """fsspec answers from them, however old they are."""
+        if isinstance(store := self.unwrapped().store, FsspecStore):
+            store.fs.invalidate_cache()
 
 
 def overlap(a: str, b: str) -> bool:

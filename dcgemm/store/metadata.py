@@ -107,11 +107,6 @@ def metadata_document(array: "zarr.Array[Any]") -> Json:
     return document
 
 
-def meaning(document: Json) -> Json:
-    """What turns an array's chunks into its values, in a form that does not depend on Zarr's version."""
-    return {key: document.get(key) for key in ("shape", "fill_value", "data_type", "dtype", "order")}
-
-
 def has_checksums(document: Json) -> bool:
     """Whether a codec would notice a flipped bit. A shard's index has its own, which does not count."""
 

@@ -49,7 +49,7 @@ class NewArray(StoredOutput):
         ensure_groups(self._groups)
         # An earlier run with nothing to show may have been cut off while it was deleting.
         if self._occupied or (self._seen[0] and not (self._resumed and run.journal.begun())):
-            delete_array(run.lease)
+            delete_array(run.lease, run.sink.format.is_key)
             refresh_consolidated(self._groups)
 
     def publish(self, run: JournalledRun, record: Json) -> None:

@@ -72,11 +72,17 @@ def _never_finished(name: str, location: Location) -> InputValueError:
     )
 
 
-def place_behind(wrapper: Any) -> str | None:
+def location_behind(wrapper: Any) -> Location | None:
     """Where a Zarr array is stored, looking through the layers that xarray wraps it in."""
     while type(wrapper).__module__.startswith("xarray"):
         wrapper = wrapper.get_array() if hasattr(wrapper, "get_array") else getattr(wrapper, "array", None)
-    return str(Location.of(wrapper)) if isinstance(wrapper, zarr.Array) else None
+    return Location.of(wrapper) if isinstance(wrapper, zarr.Array) else None
+
+
+def refuse_unfinished(name: str, location: Location) -> None:
+    with storage_errors(f"{name}: opening {location}"):
+        if is_unfinished(stored_attributes(location)):
+            raise _never_finished(name, location)
 
 
 def is_unfinished(attributes: Json) -> bool:

@@ -54,8 +54,8 @@ class Run(Protocol):
     def forget(self, regions: Sequence[Region]) -> None:
         """See to it that a later run computes these again."""
 
-    def seal(self, each: Each, verification: Json | None) -> None:
-        """Make it a finished output."""
+    def seal(self, each: Each, verification: Json | None) -> Json | None:
+        """Make it a finished output. Returns its verification, which may be an earlier run's."""
 
 
 class Output(Protocol):
@@ -114,5 +114,5 @@ class InMemory:
     def forget(self, regions: Sequence[Region]) -> None:
         """There is no journal."""
 
-    def seal(self, each: Each, verification: Json | None) -> None:
-        """The caller sees it only when it is returned."""
+    def seal(self, each: Each, verification: Json | None) -> Json | None:
+        return verification

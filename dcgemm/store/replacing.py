@@ -5,6 +5,7 @@ Zarr's own `overwrite` wipes the folder, whatever is in it.
 
 import contextlib
 import re
+from collections.abc import Callable
 
 from dcgemm.errors import OutputExistsError
 from dcgemm.store.groups import node_type
@@ -29,16 +30,17 @@ def holds_array(location: Location) -> bool:
     return kind == "array"
 
 
-def delete_array(lease: Lease) -> None:
+def delete_array(lease: Lease, rewritten: Callable[[str], bool]) -> None:
     """Delete an array's metadata, then its chunks. Other files stay."""
     location = lease.location
     encoding = read_document(location, "zarr.json").get("chunk_key_encoding")
     numbered = location.exists(".zarray") or (isinstance(encoding, dict) and encoding.get("name") == "v2")
     first = r"(c|\d+)" if numbered else "c"
     own = re.compile(rf"{first}([./]\d+)*{_UNFINISHED_WRITE}")
-    lease.delete(["zarr.json", ".zarray", ".zattrs"])
+    lease.delete([key for key in ("zarr.json", ".zarray", ".zattrs") if location.exists(key)])
     stale = [key for key in location.list_keys() if own.fullmatch(key)]
-    lease.delete(stale)
+    # No lease can stop a deletion that is on its way to an object store, so few are sent.
+    lease.delete(stale if location.folder else [key for key in stale if not rewritten(key)])
     if root := location.folder:  # an array with fewer axes needs these folders' names for files
         folders = {parent for key in stale for parent in (root / key).parents if root in parent.parents}
         for folder in sorted(folders, reverse=True):

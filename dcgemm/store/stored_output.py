@@ -14,12 +14,13 @@ from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, Shape, cells, whole
 from dcgemm.store import tenure
 from dcgemm.store.faults import storage_errors
-from dcgemm.store.fingerprint import stored_fingerprint
+from dcgemm.store.fingerprint import array_fingerprint
 from dcgemm.store.journal import Journal
 from dcgemm.store.lease import LEASES, RUN_FOLDER, Lease
 from dcgemm.store.location import Location
 from dcgemm.store.marker import MARKER, Marker, read_marker
 from dcgemm.store.metadata import Json, metadata_document, stored_attributes
+from dcgemm.store.opening import find_array
 from dcgemm.store.output import Contents, Each, Run
 from dcgemm.store.provenance import FORMAT, difference, record_in
 from dcgemm.store.replay import CopyOver, Recheck, batches
@@ -110,8 +111,8 @@ class StoredOutput(ABC):
     def _why_not_the_result(self, record: Json, contents: Contents) -> str | None:
         if cause := difference(record, self._call(contents)):
             return cause
-        unchanged = record.get("result") == stored_fingerprint(self.location)
-        return None if unchanged else "its chunks have changed since"
+        now = array_fingerprint(self.location, metadata_document(find_array("out", self.location)))
+        return None if record.get("result") == now else "it has been changed since"
 
     def _in_the_way(self, what: str) -> OutputExistsError:
         return OutputExistsError(
@@ -176,7 +177,7 @@ class JournalledRun:
         self._tenure.renew()
         self.lease.delete(self.journal.records_touching(regions))
 
-    def seal(self, each: Each, verification: Json | None) -> None:
+    def seal(self, each: Each, verification: Json | None) -> Json | None:
         location = self.lease.location
         if verification:
             self.marker = replace(self.marker, record=self.marker.record | {"verification": verification})
@@ -184,9 +185,10 @@ class JournalledRun:
         if self.marker.updating:
             self._copy_over(each)
         with storage_errors(f"out: finishing {location}"):
-            sealing = {"run": self.marker.run, "result": stored_fingerprint(location)}
+            sealing = {"run": self.marker.run, "result": array_fingerprint(location, self.marker.array)}
             self._output.publish(self, self.marker.record | sealing)
             _tidy(self.lease)
+        return self.marker.record.get("verification")
 
     def _copy_over(self, each: Each) -> None:
         """From here on the old values are lost, so the only way is forward."""

@@ -51,9 +51,10 @@ class Tenure:
 
     def _beat(self) -> None:
         while not self._ended.wait(BEAT):
-            with contextlib.suppress(StorageError):  # the run's own writes will say what is wrong
-                lease = self.lease
-                lease.put(f"{lease.key}.beat", uuid.uuid4().hex.encode())
+            # If the store fails, the run's own writes will say so.
+            with contextlib.suppress(StorageError), storage_errors("renewing the lease"):
+                if (lease := self.lease).held():
+                    lease.location.set(f"{lease.key}.beat", uuid.uuid4().hex.encode(), via=lease.folder)
         with contextlib.suppress(StorageError), storage_errors("giving up the lease"):  # it will lapse
             _give_up(self.lease)
 
@@ -110,9 +111,7 @@ def _claim(location: Location, number: int) -> Lease:
         if not lease.held() or any(name.isdecimal() and int(name) > number for name in others):
             raise _busy(location)
         leases.delete([name for name in others if not name.startswith("run-")])
-        for name in others:
-            if name.startswith("run-"):
-                leases.child(name).delete_all()
+        lease.end_other_writes()
     except BaseException:
         _held_here.discard(lease.token)
         with contextlib.suppress(OSError):

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import operator
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,13 +45,20 @@ class UnitFormat:
             unit,
             byte_seconds=0.8e-9 if self.plain else 3e-9,
             unit_seconds=2e-4 if self.plain and local else 1e-3,
-            latency=2 * self.location.latency,  # a write first looks at the lease
+            latency=3 * self.location.latency,  # a write under a lease takes several requests
             scratch=copies * math.prod(unit) * max(self.dtype.itemsize, self.array.dtype.itemsize),
             resident=self.location.resident,
         )
 
     def key(self, unit: Region) -> str:
         return chunk_key(self.array, unit)
+
+    def is_key(self, key: str) -> bool:
+        """Of one of the units."""
+        unit = self.layout.unit
+        corner = [int(number) * extent for number, extent in zip(re.findall(r"\d+", key), unit, strict=False)]
+        inside = len(corner) == len(unit) and all(map(operator.lt, corner, self.layout.shape))
+        return inside and key == self.key(tuple(range(start, start + 1) for start in corner))
 
     def blank(self, unit: Region, porter: Porter) -> Array:
         """A buffer for `encode`. The unit's values go in its corner."""

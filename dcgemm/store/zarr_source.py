@@ -19,7 +19,7 @@ from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, cell_index, cells, in_cell, index, shape_of
 from dcgemm.store.codec import ABSENT, ArrayFormat, parse_format
 from dcgemm.store.faults import storage_errors
-from dcgemm.store.fingerprint import digest, stored_fingerprint
+from dcgemm.store.fingerprint import array_fingerprint
 from dcgemm.store.lease import Lease
 from dcgemm.store.location import ALL, Location
 from dcgemm.store.metadata import (
@@ -27,7 +27,6 @@ from dcgemm.store.metadata import (
     check_current,
     chunk_key,
     has_checksums,
-    meaning,
     metadata_document,
     relocated,
     stored_unit,
@@ -102,8 +101,7 @@ class ZarrSource:
 
     def fingerprint(self) -> str | None:
         with storage_errors(f"{self.name}: listing {self.location}"):
-            chunks = stored_fingerprint(self.location)
-        return chunks and digest([chunks, meaning(self.document)])
+            return array_fingerprint(self.location, self.document)
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         chunk, any_absent = self.format.chunk, False

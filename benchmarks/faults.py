@@ -1,0 +1,280 @@
+"""The fault campaign. Each seed picks a job, and faults that strike it at random moments.
+
+The same call is then repeated until it succeeds. Whatever looks finished, at any point, must be right.
+"""
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import numpy as np
+
+from benchmarks.harness import Bench, heading, row
+from benchmarks.rig import Cluster, call_gemm, end, s3_server, spawn
+from benchmarks.trials import OUTPUTS, SHAPES, STORES, Trial
+
+RUNS = 200
+_HANG = 120  # seconds; an undisturbed job takes a few
+_FAILURES = "wrong results", "other bits", "harmed inputs", "hangs", "errors", "tasks left behind"
+
+
+class HangError(Exception):
+    pass
+
+
+class Run:
+    """One job, from its first call to the one that succeeds."""
+
+    def __init__(self, trial: Trial, cluster: Cluster, seed: int, log: Path) -> None:
+        self.trial, self.cluster, self.random, self.log = trial, cluster, random.Random(seed), log
+        self.options: dict[str, Any] = {"memory": trial.case.memory, "verify": self.random.random() < 0.3}
+        self.found: Counter[str] = Counter()
+        self.frozen: list[BaseProcess] = []
+        self.same_plan = True
+        self.slowest_stop = 0.0
+
+    def start(self) -> None:
+        self.cluster.restore()
+        arguments = partial(self.trial.arguments, client=self.cluster.address, **self.options)
+        self.client = spawn(call_gemm, arguments, str(self.log))
+
+    def wait(self, process: BaseProcess) -> int:
+        process.join(_HANG)
+        if process.exitcode is None:
+            end(process)
+            raise HangError
+        return process.exitcode
+
+    def finished(self) -> bool:
+        values = self.trial.visible()
+        if values is None or self.trial.is_untouched(values):
+            return False
+        self.found["wrong results"] += not self.trial.is_right(values)
+        return not self.trial.marker()
+
+    def complete(self) -> None:
+        """As a requeued script would. Only an update without a run_id must not be repeated when finished."""
+        if not (self.finished() and self.trial.output == "in place"):
+            self.start()
+            self.rides_out()
+        self.thaw()
+        self.found["errors"] += not self.finished()
+
+    def rides_out(self) -> None:
+        self.found["errors"] += self.wait(self.client) != 0
+
+    def freeze(self, process: BaseProcess) -> None:
+        _signal(process, signal.SIGSTOP)
+        self.frozen.append(process)
+
+    def thaw(self) -> None:
+        for process in self.frozen:
+            _signal(process, signal.SIGCONT)
+        time.sleep(1.5 * bool(self.frozen))  # for their late writes
+        self.frozen = []
+
+    def victim(self) -> str:
+        # One that is lost before the plan is made gives another plan.
+        self.same_plan &= bool(self.trial.marker())
+        return self.random.choice(sorted(self.cluster.workers))
+
+
+def _signal(process: BaseProcess, number: int) -> None:
+    if process.pid and process.is_alive():
+        os.kill(process.pid, number)
+
+
+def kill_client(run: Run) -> None:
+    end(run.client)
+
+
+def stop_client(number: int, run: Run) -> None:
+    start = time.monotonic()
+    _signal(run.client, number)
+    run.wait(run.client)
+    run.slowest_stop = max(run.slowest_stop, time.monotonic() - start)
+    with run.cluster.client() as observer:
+        while observer.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
+            if time.monotonic() > start + 10:
+                run.found["tasks left behind"] += 1
+                break
+            time.sleep(0.1)
+
+
+def kill_scheduler(run: Run) -> None:
+    assert run.cluster.scheduler
+    end(run.cluster.scheduler)
+    run.wait(run.client)
+
+
+def freeze_scheduler(run: Run) -> None:
+    assert run.cluster.scheduler
+    _signal(run.cluster.scheduler, signal.SIGSTOP)
+    run.wait(run.client)
+    run.cluster.close()
+
+
+def kill_everything(run: Run) -> None:
+    run.client.kill()
+    run.cluster.close()
+    run.client.join()
+
+
+def cut_power(run: Run) -> None:
+    """Also tears, zeroes or loses a third of the files that were not synced."""
+    kill_everything(run)
+    marker, trial = run.trial.marker(), run.trial
+    if not marker or marker["copying"] or trial.visible() is not None:
+        return
+    out = f"{trial.root}/{trial.case.name}/out"
+    for folder in [f"{out}/.dcgemm/{marker['run']}"] + [f"{out}/c"] * (not trial.updates):
+        for path in trial.files.find(folder):
+            if run.random.random() < 1 / 3:
+                data = trial.files.cat_file(path)
+                half = data[: len(data) // 2]
+                trial.files.rm_file(path)
+                if torn := run.random.choice([half, half.ljust(len(data), b"\0"), b""]):
+                    trial.files.pipe_file(path, torn)
+
+
+def change_budget(run: Run) -> None:
+    end(run.client)
+    run.options["memory"], run.same_plan = run.random.choice(["20MiB", "32MiB", "64MiB"]), False
+
+
+def freeze_client(run: Run) -> None:
+    """A second run takes over, and the first wakes up after it."""
+    first = run.client
+    run.freeze(first)
+    if run.trial.output == "in place" and not run.trial.marker():  # two calls would rightly apply it twice
+        run.thaw()
+    else:
+        run.start()
+        run.rides_out()
+        run.thaw()
+    run.wait(first)
+
+
+def kill_worker(run: Run) -> None:
+    end(run.cluster.workers.pop(run.victim()))
+    if run.random.random() < 0.5:
+        run.cluster.add_worker()
+    run.rides_out()
+
+
+def retire_worker(run: Run) -> None:
+    name = run.victim()
+    with run.cluster.client() as operator:
+        operator.retire_workers([name], close_workers=True)
+    run.rides_out()
+    end(run.cluster.workers.pop(name))
+
+
+def freeze_worker(run: Run) -> None:
+    """For a moment, or until the job is over."""
+    run.freeze(run.cluster.workers[run.victim()])
+    if run.random.random() < 0.5:
+        run.client.join(1)
+        run.thaw()
+    run.rides_out()
+    run.thaw()
+
+
+# With how often each is picked. Those that have to be waited out are rarer.
+FAULTS: dict[str, tuple[Callable[[Run], None], int]] = {
+    "client killed": (kill_client, 6),
+    "Ctrl-C": (partial(stop_client, signal.SIGINT), 3),
+    "SIGTERM": (partial(stop_client, signal.SIGTERM), 3),
+    "scheduler killed": (kill_scheduler, 3),
+    "everything killed": (kill_everything, 4),
+    "power cut": (cut_power, 4),
+    "killed, then another budget": (change_budget, 4),
+    "worker killed": (kill_worker, 4),
+    "worker retired": (retire_worker, 2),
+    "worker frozen": (freeze_worker, 2),
+    "client frozen": (freeze_client, 1),
+    "scheduler frozen": (freeze_scheduler, 1),
+}
+
+
+def campaign(bench: Bench) -> None:
+    seeds = [int(name) for name in bench.only if name.isdecimal()] or range(max(RUNS // bench.shrink, 1))
+    struck: dict[str, Counter[str]] = defaultdict(Counter)
+    total, slowest_stop = Counter[str](), 0.0
+    undisturbed: dict[tuple[str, str, str], tuple[Any, float]] = {}
+    with s3_server() as s3, contextlib.closing(Cluster()) as cluster:
+        fsspec.filesystem("s3", **s3).mkdir("campaign")
+        for seed in seeds:
+            pick = random.Random(seed)
+            case, output, [store] = pick.choice(SHAPES), pick.choice(OUTPUTS), pick.choices(STORES, (5, 2, 1))
+            place = ("s3://campaign", s3) if store == "S3" else (str(bench.folder), None)
+            trial, log = Trial(case, output, store, *place), bench.folder / f"{seed}.log"
+            if (key := (case.name, output, store)) not in undisturbed:
+                undisturbed[key] = _undisturbed(Run(trial, cluster, seed, log))
+            faults = pick.choices(
+                list(FAULTS), [weight for _, weight in FAULTS.values()], k=pick.randint(1, 4)
+            )
+            run, (expected, seconds) = Run(trial, cluster, seed, log), undisturbed[key]
+            while not (hits := _disturbed(run, faults, expected, seconds)) and not +run.found:
+                undisturbed[key] = expected, (seconds := 0.7 * seconds)  # it was over before the first fault
+            for fault, midway in hits:
+                struck[fault].update({"struck": 1, "midway": midway})
+            total.update(run.found + Counter({"runs": 1, store: 1, "compared": run.same_plan}))
+            slowest_stop = max(slowest_stop, run.slowest_stop)
+            outcome = f"{dict(+run.found)}\n{log.read_text()}" if +run.found else "ok"
+            print(f"{seed}: {key} {[fault for fault, _ in hits]}: {outcome}", file=sys.stderr, flush=True)
+
+    heading("fault", "struck a live job", "of those, while its output was unfinished")
+    for fault in FAULTS:
+        row(fault, struck[fault]["struck"], struck[fault]["midway"])
+    print()
+    heading(
+        "runs", *(f"on {store}" for store in STORES), "compared bit for bit", *_FAILURES, "slowest stop, s"
+    )
+    row(*(total[key] for key in ("runs", *STORES, "compared", *_FAILURES)), slowest_stop)
+    if any(total[failure] for failure in _FAILURES):
+        sys.exit("the campaign found failures")
+
+
+def _undisturbed(run: Run) -> tuple[Any, float]:
+    """The result, and the seconds that it takes."""
+    run.trial.prepare()
+    run.start()
+    start = time.monotonic()
+    assert run.wait(run.client) == 0, run.log.read_text()
+    return run.trial.visible(), time.monotonic() - start
+
+
+def _disturbed(run: Run, faults: list[str], expected: Any, seconds: float) -> list[tuple[str, bool]]:
+    """Each fault that struck, and whether the output was under way then."""
+    trial, hits = run.trial, []
+    trial.prepare()
+    inputs = trial.inputs()
+    try:
+        for fault in faults:
+            if run.finished():
+                break
+            run.start()
+            run.client.join(run.random.uniform(0, seconds))
+            if run.client.is_alive():
+                hits.append((fault, bool(trial.marker())))
+                FAULTS[fault][0](run)
+            else:
+                run.rides_out()
+        run.complete()
+    except HangError:
+        run.found["hangs"] += 1
+        run.cluster.close()
+    run.found["harmed inputs"] += trial.inputs() != inputs
+    run.found["other bits"] += run.same_plan and not np.array_equal(trial.visible(), expected)
+    return hits

@@ -1,0 +1,138 @@
+"""A scheduler, workers, an S3 server and clients, each a process of its own that can be killed or frozen."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import multiprocessing
+import os
+import random
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from distributed import Client, Scheduler, Worker
+from zarr.storage import LocalStore, WrapperStore
+
+import dcgemm.ops.gemm
+from dcgemm.cli.main import exit_status
+
+WORKERS = 2
+_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+
+# Forked from a process that has done the imports, a new one starts in milliseconds.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload([__name__, "benchmarks.faults", "s3fs"])
+
+
+class FlakyStore(WrapperStore[LocalStore]):
+    """One request in twenty fails. A write may fail after it has taken effect."""
+
+    async def get(self, *arguments: Any, **keywords: Any) -> Any:
+        _sometimes_fail()
+        return await super().get(*arguments, **keywords)
+
+    async def set(self, *arguments: Any, **keywords: Any) -> None:
+        _sometimes_fail(0.025)
+        await super().set(*arguments, **keywords)
+        _sometimes_fail(0.025)
+
+
+def _sometimes_fail(chance: float = 0.05) -> None:
+    if multiprocessing.parent_process() and random.random() < chance:
+        raise OSError(errno.ECONNRESET, "a planted fault")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def spawn(function: Callable[..., object], *arguments: Any) -> BaseProcess:
+    process = _context.Process(target=_quietly, args=(function, *arguments), daemon=True)
+    process.start()
+    return process
+
+
+def _quietly(function: Callable[..., object], *arguments: Any) -> None:
+    logging.disable()
+    function(*arguments)
+
+
+def end(*processes: BaseProcess) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.join()
+
+
+def _serve(kind: type[Scheduler] | type[Worker], keywords: dict[str, Any]) -> None:
+    async def serve() -> None:
+        async with kind(**keywords, **_LOOPBACK) as server:
+            await server.finished()
+
+    asyncio.run(serve())
+
+
+def call_gemm(arguments: Callable[[], dict[str, Any]], log: str) -> None:
+    """With the command line's signal handling, messages and exit status."""
+    with open(log, "a", buffering=1) as sys.stderr:
+        sys.exit(exit_status(lambda: dcgemm.gemm(**arguments())))
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.scheduler: BaseProcess | None = None
+        self.workers: dict[str, BaseProcess] = {}
+
+    def restore(self) -> None:
+        """Replace whatever has died, and wait until all are there."""
+        if not (self.scheduler and self.scheduler.is_alive()):
+            self.close()
+            port = free_port()
+            self.address = f"tcp://127.0.0.1:{port}"
+            self.scheduler = spawn(_serve, Scheduler, {"port": port})
+        self.workers = {name: process for name, process in self.workers.items() if process.is_alive()}
+        while len(self.workers) < WORKERS:
+            self.add_worker()
+        with self.client() as client:
+            while {w["name"] for w in client.scheduler_info(-1)["workers"].values()} != self.workers.keys():
+                time.sleep(0.05)
+
+    def add_worker(self) -> None:
+        name = f"worker-{time.monotonic_ns()}"
+        keywords = {"scheduler_ip": self.address, "name": name, "nthreads": 1, "memory_limit": 0}
+        self.workers[name] = spawn(_serve, Worker, keywords)
+
+    def client(self) -> Client:
+        return Client(self.address, set_as_default=False)
+
+    def close(self) -> None:
+        end(*self.workers.values(), *filter(None, [self.scheduler]))
+        self.workers = {}
+
+
+def _serve_s3(port: int) -> None:
+    from moto.server import ThreadedMotoServer
+
+    ThreadedMotoServer("127.0.0.1", port, verbose=False).start()
+    time.sleep(1e9)
+
+
+@contextlib.contextmanager
+def s3_server() -> Iterator[dict[str, Any]]:
+    """Yields its storage options. Start it before any other process, which then inherits the environment."""
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    port = free_port()
+    server = spawn(_serve_s3, port)
+    try:
+        while server.is_alive():
+            with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.1)
+        yield {"endpoint_url": f"http://127.0.0.1:{port}", "key": "campaign", "secret": "campaign"}
+    finally:
+        end(server)
