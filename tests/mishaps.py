@@ -35,8 +35,8 @@ _replace = os.replace
 class Patches:
     """Stored operands whose product takes many patches, and so can be stopped part way."""
 
-    def __init__(self, folder):
-        self.values = random((512, 64), seed=1), random((64, 512), seed=2)
+    def __init__(self, folder, rows=512):
+        self.values = random((rows, 64), seed=1), random((64, 512), seed=2)
         self.a, self.b = folder / "a", folder / "b"
         for path, values in zip((self.a, self.b), self.values, strict=True):
             stored(path, values, chunks=(64, 64), compressors=None)

@@ -222,9 +222,15 @@ def pair():
 
 
 @pytest.fixture(scope="module")
-def calm(job, pair, tmp_path_factory):
-    result = job.gemm(tmp_path_factory.mktemp("calm") / "out", client=pair)
-    job.check(result)
+def tall(tmp_path_factory):
+    """More patches than two workers take at once."""
+    return Patches(tmp_path_factory.mktemp("tall"), rows=1536)
+
+
+@pytest.fixture(scope="module")
+def calm(tall, pair, tmp_path_factory):
+    result = tall.gemm(tmp_path_factory.mktemp("calm") / "out", client=pair)
+    tall.check(result)
     return result
 
 
@@ -253,12 +259,12 @@ def frozen(client, address, process):
 
 @pytest.mark.parametrize("stalled", [paused, frozen])
 def test_a_worker_that_stalls_for_good_with_work_in_hand_is_done_without(
-    job, pair, calm, tmp_path, out, monkeypatch, stalled
+    tall, pair, calm, tmp_path, out, monkeypatch, stalled
 ):
     monkeypatch.setattr("dcgemm.runtime.roster._WORKER_PATIENCE", 0.5)
     hold, (address, process) = Hold(tmp_path / "hold", CHUNK), min(pair.run(os.getpid).items())
     with (
-        held_in_background(hold, lambda: job.gemm(out, client=pair), pair, workers=2) as running,
+        held_in_background(hold, lambda: tall.gemm(out, client=pair), pair, workers=2) as running,
         stalled(pair, address, psutil.Process(process)),
     ):
         hold.open_up()
@@ -266,16 +272,16 @@ def test_a_worker_that_stalls_for_good_with_work_in_hand_is_done_without(
         finished = snapshot(out)
     wait_until(lambda: holds_nothing(pair))
     assert snapshot(out) == finished
-    assert job.gemm(out, client=pair).report.tasks == 0  # nor were the same bytes written again
+    assert tall.gemm(out, client=pair).report.tasks == 0  # nor were the same bytes written again
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
 def test_a_client_that_is_stopped_leaves_nothing_on_the_cluster_and_can_resume(
-    job, pair, calm, tmp_path, out, stop
+    tall, pair, calm, tmp_path, out, stop
 ):
     hold = Hold(tmp_path / "hold", RECORD, after=1)
     pair.run(hold.install)
-    with held_process(hold, job.command(out, "--scheduler", pair.scheduler.address)) as process:
+    with held_process(hold, tall.command(out, "--scheduler", pair.scheduler.address)) as process:
         assert not holds_nothing(pair)
         process.send_signal(stop)
         errors = process.communicate(timeout=60)[1]  # though its workers' writes are still stuck
@@ -284,8 +290,8 @@ def test_a_client_that_is_stopped_leaves_nothing_on_the_cluster_and_can_resume(
         assert not (out / ".dcgemm/lease").exists()  # so another host need not wait
     wait_until(lambda: holds_nothing(pair))
     assert_does_not_open(out)
-    assert_same_bits(result := job.gemm(out, client=pair), calm)
-    assert result.report.flops_resumed > 0
+    assert_same_bits(result := tall.gemm(out, client=pair), calm)
+    assert_partly_resumed(result)
 
 
 def test_a_damaged_chunk_on_a_cluster_is_named_and_leaves_nothing_there(pair, tmp_path, out):

@@ -1,5 +1,6 @@
 """One run at a time writes an output, and one that has been superseded changes nothing."""
 
+import contextlib
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import zarr
 
 import dcgemm
 from dcgemm.store import tenure
+from tests.clusters import wait_until
 from tests.mishaps import (
     CHUNK,
     METADATA,
@@ -59,13 +61,13 @@ def test_of_runs_that_start_together_each_that_returns_has_added_its_part(out, m
     stored(out, C, chunks=(4, 4))
     start = threading.Barrier(4)
 
+    def attempt(alpha):
+        with contextlib.suppress(FileExistsError):
+            return dcgemm.gemm(A, B, out, c=out, beta=1, alpha=alpha, run_id=alpha)
+
     def update(alpha):
         start.wait()
-        while True:
-            try:
-                return dcgemm.gemm(A, B, out, c=out, beta=1, alpha=alpha, run_id=alpha)
-            except FileExistsError:
-                continue
+        wait_until(lambda: attempt(alpha))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(update, [1, 2, 4, 8]))
