@@ -20,6 +20,7 @@ from benchmarks.kernels import Stages
 from benchmarks.peak import fma_peak
 from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.kernels.cpu.target import host_target
+from dcgemm.store import zarr_sink
 from dcgemm.store.lease import Lease
 
 
@@ -124,17 +125,20 @@ def sweep(bench: Bench) -> None:
 
 
 def _without_journal(ours: Ours) -> Any:
-    """There is no switch for it, so its parts are taken out: checksums, records, lease checks and listings."""
+    """It has no switch, so its parts are taken out: checksums, records, lease checks and listings."""
     put = Lease.put
 
     def put_unless_a_record(lease: Lease, key: str, *parts: Any, **options: Any) -> None:
         if "/records/" not in key:
             put(lease, key, *parts, **options)
 
+    def no_checksum(*_: Any) -> str:  # a mock would keep the chunks that it is given
+        return ""
+
     with (
-        mock.patch("dcgemm.store.zarr_sink.checksum", lambda *_: ""),
-        mock.patch("dcgemm.store.zarr_source.array_fingerprint", lambda *_: "same"),
-        mock.patch("dcgemm.store.stored_output.array_fingerprint", lambda *_: "same"),
+        mock.patch.object(zarr_sink, "checksum", no_checksum),
+        mock.patch("dcgemm.store.zarr_source.array_fingerprint", return_value="same"),
+        mock.patch("dcgemm.store.stored_output.array_fingerprint", return_value="same"),
         mock.patch.multiple(Lease, put=put_unless_a_record, check=lambda _: None),
     ):
         return ours()
