@@ -37,7 +37,9 @@ class Stages:
 
     def product(self, packed: list[Any] | None = None) -> Any:
         a, b = packed or self.packed
-        return self.backend.unpack(self.backend.multiply(a, b, None, self.pool.allocate, Cancellation()))
+        total = self.backend.multiply(a, b, None, self.pool.allocate, Cancellation())
+        [(_, values)] = self.backend.unpack(total, whole((*self.a.shape[:-1], self.b.shape[-1])))
+        return values
 
     def all(self) -> Any:
         self.out[...] = self.product(self.pad())

@@ -84,7 +84,7 @@ def multiply(backend, a, b, total=None, counts=None):
 
 def unpack(backend, total, region):
     values = np.full(shape_of(region), np.nan, backend.dtype)
-    for part, piece in backend.read(total, region):
+    for part, piece in backend.unpack(total, region):
         values[index(part)] = piece
     return values
 

@@ -88,7 +88,11 @@ def build_parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--chunk", type=_typed(count), default=1024, metavar="N", help="inputs have N x N chunks"
     )
-    plan.add_argument("--gflops", type=_typed(_rate), metavar="RATE", help="of one core, if you know it")
+    device = plan.add_mutually_exclusive_group()
+    device.add_argument("--gflops", type=_typed(_rate), metavar="RATE", help="of one core, if you know it")
+    device.add_argument(
+        "--device-memory", type=_typed(size_in_bytes), metavar="SIZE", help="plan for an H100 in each worker"
+    )
 
     info = command(
         "info", "show an array's shape, chunks and progress, and how it was made", ("path", operand)
@@ -101,6 +105,15 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--offset", type=int, default=0, metavar="BYTES", help="a header to skip")
     convert.add_argument("--order", type=str.upper, choices="CF", default="C", help="F is column-major")
     _add_options(convert, _CONVERT_OPTIONS)
+
+    profile = command(
+        "profile",
+        "time the CPU and the GPU, to see when a GPU pays",
+        ("folder", "for a table, JSON and a plot"),
+    )
+    profile.add_argument("--largest", type=_typed(count), default=8192, metavar="N", help="default: 8192")
+    profile.add_argument("--dtype", default="complex64", metavar="TYPE", help="default: complex64")
+    _add_options(profile, "threads precision")
 
     demo = command("demo", "make two matrices, multiply them out of core, and check the result")
     demo.add_argument("--size", type=_typed(count), default=4096, metavar="N", help="default: 4096")

@@ -18,10 +18,11 @@ def run(
     dtype: str,
     chunk: int,
     gflops: float | None,
+    device_memory: int | None,
     as_json: bool,
 ) -> None:
     m, n, k = shape
-    fleet = Fleet((threads or CPU_COUNT,) * workers, memory, remote=workers > 1)
+    fleet = Fleet((threads or CPU_COUNT,) * workers, memory, workers > 1, device_memory or 0)
     sizes = (batch, m, n) if batch else (m, n)
     made = plan_sizes(sizes, k, result_dtype([], [], dtype), chunk, fleet, gflops and gflops * 1e9)
     figures = made.to_dict()

@@ -86,11 +86,8 @@ class Backend(Protocol[Packed, Sum]):
         as "device", and a product that its tuned kernel could not be trusted with in "fallbacks".
         """
 
-    def read(self, total: Sum, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: Sum, region: Region) -> Iterator[Piece]:
         """Pieces that cover some (*batch, M, N) of the sum once, counted from the region's corner.
 
         They lie on the host, and the caller must not change them.
         """
-
-    def unpack(self, total: Sum) -> Array:
-        """The sum as a (*batch, M, N) array, which the caller must not change."""

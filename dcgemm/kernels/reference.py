@@ -61,8 +61,5 @@ class ReferenceBackend:
             result += total
         return result
 
-    def read(self, total: Array, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: Array, region: Region) -> Iterator[Piece]:
         yield whole(shape_of(region)), total[index(region)]
-
-    def unpack(self, total: Array) -> Array:
-        return total

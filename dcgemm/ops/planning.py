@@ -1,53 +1,96 @@
 """Chooses a back end for the workers at hand, and gets a plan for it."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dask.utils import format_bytes
 
 from dcgemm.errors import InputValueError
 from dcgemm.kernels.cpu.backend import CpuBackend
+from dcgemm.kernels.cuda.backend import CudaBackend
+from dcgemm.kernels.protocol import Backend
 from dcgemm.ops.statement import Product
 from dcgemm.plan.planner import Plan, plan_with_chunks
 from dcgemm.plan.traffic import least_read
 from dcgemm.plan.verification import WIDTHS, plan_check
-from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of
+from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of, gpu_fleet_of
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Shape
 from dcgemm.spec.resources import Fleet
 from dcgemm.store.output import Contents, Output
 
+_WORTH_WAKING_A_GPU = 0.25  # seconds on the cores: the first job on a GPU waits a second or two for CUDA
+_CLEAR_GAIN = 1.1
+
 
 @dataclass(frozen=True)
 class Planned:
-    backend: CpuBackend
+    backend: Backend[Any, Any]
     plan: Plan
     chunks: Shape  # proposed for the output
 
 
 def plan_product(
-    product: Product, output: Output, contents: Contents, offers: Sequence[Offer], options: Options
+    product: Product,
+    output: Output,
+    contents: Contents,
+    offers: Sequence[Offer],
+    options: Options,
+    look_for_gpus: Callable[[], Sequence[Offer]] | None = None,
 ) -> Planned:
-    def out_layout(chunks: Shape) -> Layout:
-        return output.layout(contents, product.stored(chunks)).viewed(product.out_axes)
+    """On the device that `options` name, or the faster by the cost model. With no way to look, on the CPU."""
 
+    def planned(backend: Backend[Any, Any], fleet: Fleet) -> Planned:
+        def out_layout(chunks: Shape) -> Layout:
+            return output.layout(contents, product.stored(chunks)).viewed(product.out_axes)
+
+        held = _held_by_worker(output.held_bytes(contents), fleet)
+        plan, chunks = plan_with_chunks(product.problem, out_layout, backend.model, fleet, held)
+        if options.verify and all(product.shape):  # so that it is refused now, if it does not fit
+            plan_check(plan.problem, plan.out, product.shape, fleet_of(offers, options.memory), held, WIDTHS)
+        return Planned(backend, plan, product.stored(chunks))
+
+    if look_for_gpus and options.device == "cuda":
+        return planned(*_on_gpus(product, look_for_gpus(), options))
+    on_cores = planned(*_on_cores(product, offers, options))
+    if look_for_gpus and options.device == "auto" and on_cores.plan.cost.seconds() > _WORTH_WAKING_A_GPU:
+        with contextlib.suppress(InputValueError):  # there is none, or a budget is too small for it
+            on_gpus = planned(*_on_gpus(product, look_for_gpus(), options))
+            if on_gpus.plan.seconds * _CLEAR_GAIN < on_cores.plan.seconds:
+                return on_gpus
+    return on_cores
+
+
+def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tuple[CpuBackend, Fleet]:
     *batch, m, n = product.shape
     # Any worker can run the narrowest one's kernel, and all then give the same bits.
     target = min(offer.target for offer in offers)
     backend = CpuBackend.for_shape(product.dtype, target, math.prod(batch), m, n, product.depth)
-    fleet = fleet_of(offers, options.memory)
-    held = _held_by_worker(output.held_bytes(contents), fleet)
-    plan, chunks = plan_with_chunks(product.problem, out_layout, backend.model, fleet, held)
-    if options.verify and all(product.shape):  # so that it is refused now, if it does not fit
-        plan_check(plan.problem, plan.out, product.shape, fleet, held, WIDTHS)
-    return Planned(backend, plan, product.stored(chunks))
+    return backend, fleet_of(offers, options.memory)
+
+
+def _on_gpus(product: Product, offers: Sequence[Offer], options: Options) -> tuple[CudaBackend, Fleet]:
+    """Workers that have none stay idle."""
+    kinds = [offer.gpu.kind for offer in offers if offer.gpu]
+    if not kinds:
+        where = "this process" if offers[0].local else f"worker {offers[0].address}"
+        raise InputValueError(
+            f'device="cuda", but no worker has a usable GPU. In {where}, {offers[0].no_gpu}'
+        )
+    fast = options.precision == "fast"
+    backend = CudaBackend.for_shape(product.dtype, min(kinds), product.shape, product.depth, fast)
+    return backend, gpu_fleet_of(
+        [offer for offer in offers if offer.gpu], options.memory, options.device_memory
+    )
 
 
 def warn_of_rereading(plan: Plan) -> None:
-    read, least = plan.cost.bytes_read, least_read(plan.problem, plan.fleet.memory)
+    read, least = plan.cost.bytes_read, least_read(plan.problem, plan.fleet.buffer_memory)
     if read > max(8 * least, 16 << 30):
         logging.getLogger("dcgemm").warning(
             f"This product will decode {format_bytes(read)}, {read // least} times what it must, because its "

@@ -1,11 +1,13 @@
 """The path that every product takes: look at the output, plan, compute what is left, check it, seal it."""
 
+from functools import partial
+
 from dcgemm.errors import ComputeError
 from dcgemm.ops.labels import MATRIX_AXES, coordinates, name_axes
 from dcgemm.ops.operands import open_input
 from dcgemm.ops.planning import Planned, plan_product, warn_of_rereading
 from dcgemm.ops.result import Result
-from dcgemm.ops.session import executor_for, staged
+from dcgemm.ops.session import executor_for, look_for_gpus, staged
 from dcgemm.ops.statement import Product
 from dcgemm.ops.verdict import verify_product
 from dcgemm.ops.witness import Witness
@@ -32,13 +34,16 @@ def run_product(product: Product, output: Output, options: Options, tally: Tally
     _check_limits(product)
     parameters = {"dtype": product.dtype.name, "method": options.method, "missing": options.missing}
     named = {"run_id": options.run_id} if options.run_id else {}
+    if options.precision == "fast":
+        parameters["precision"] = "fast"
     witness = Witness(product.inputs, product.read, product.parameters | parameters | named)
     contents = _contents(product, output, options, witness)
 
     finished, verification = output.check(contents), None
     if finished is None:
         with executor_for(product.read, options) as executor:
-            planned = plan_product(product, output, contents, executor.offers, options)
+            look = partial(look_for_gpus, executor)
+            planned = plan_product(product, output, contents, executor.offers, options, look)
             if not options.dry_run:
                 executor.listeners.append(tally)
                 verification = _produce(product, output, contents, planned, witness, executor)
@@ -75,7 +80,8 @@ def _produce(
             _compute(product, planned, run, executor)
             verdict = None
             if executor.options.verify:
-                verdict = verify_product(product, run.result(), executor, held=planned.plan.held)
+                held, on_gpu = planned.plan.held, planned.plan.device == "cuda"
+                verdict = verify_product(product, run.result(), executor, held=held, on_gpu=on_gpu)
             witness.confirm(run, contents.shape)
             if verdict is not None and not verdict.ok:
                 run.forget([_region(block, contents.shape) for block in verdict.bad_blocks])
@@ -87,7 +93,7 @@ def _produce(
 def _compute(product: Product, planned: Planned, run: Run, executor: Executor) -> None:
     plan, all_of_k = planned.plan, range(product.depth)
     kept = {
-        viewed_region(unit, product.out_axes): tuple(partial or all_of_k for partial in partials)
+        viewed_region(unit, product.out_axes): tuple(span or all_of_k for span in partials)
         for unit, partials in run.kept(executor.each).items()
     }
     remainder = Remainder(plan, kept)

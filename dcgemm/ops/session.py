@@ -7,7 +7,7 @@ from dcgemm.ops.operands import Input
 from dcgemm.runtime.cluster import connect
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.roster import Roster
-from dcgemm.runtime.survey import wait_for_offers
+from dcgemm.runtime.survey import Offer, wait_for_offers
 from dcgemm.spec.options import Options
 
 
@@ -16,6 +16,12 @@ def executor_for(operands: Sequence[Input], options: Options) -> Iterator[Execut
     with connect(options) as client:
         roster, stored = Roster(client), [operand.stored for operand in operands if not operand.staging]
         yield Executor(roster, wait_for_offers(roster, stored, options.timeout), options)
+
+
+def look_for_gpus(executor: Executor) -> Sequence[Offer]:
+    """Ask the workers again, now about their GPUs too."""
+    executor.offers = wait_for_offers(executor.roster, (), executor.options.timeout, gpus=True)
+    return executor.offers
 
 
 @contextlib.contextmanager

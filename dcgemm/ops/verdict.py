@@ -2,8 +2,10 @@
 
 import math
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from dcgemm.kernels.judging import Tolerance
 from dcgemm.ops.statement import Product
@@ -14,6 +16,7 @@ from dcgemm.spec.region import index
 from dcgemm.store.source import AxesView, Source
 
 _NAMED = 3
+_FP16_TERM = 2**-10  # the relative error of a·b, when both are rounded to 11 bits
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,26 @@ class Verdict:
 
 
 def verify_product(
-    product: Product, result: Source, executor: Executor, *, held: int = 0, unit_error: float = 0
+    product: Product,
+    result: Source,
+    executor: Executor,
+    *,
+    held: int = 0,
+    unit_error: float = 0,
+    on_gpu: bool = False,
 ) -> Verdict:
     """Check `result`, which has its stored shape.
 
     `held` bytes of the budget are taken already. `unit_error` is the relative error of one term a·b, where
-    the arithmetic is coarser than the product's type.
+    the arithmetic is coarser than the product's type and options say.
     """
+    if (
+        executor.options.precision == "fast" and product.dtype == np.complex64
+    ):  # no other type has such a route
+        unit_error += _FP16_TERM
+    tolerance = Tolerance.of(product.dtype, result.dtype, product.depth, product.alpha, unit_error)
+    if on_gpu or executor.options.device == "cuda":  # cuBLAS may add all of K in one chain
+        tolerance = replace(tolerance, drift=product.depth / 2 * float(np.finfo(product.dtype).eps))
     *batch, free, depth = range(len(product.shape))
     a = Matrix(product.a.source, product.a.conjugate)
     b = Matrix(AxesView(product.b.source, (*batch, depth, free)), product.b.conjugate)
@@ -66,7 +82,7 @@ def verify_product(
         result=Matrix(AxesView(result, product.out_axes)),
         alpha=product.alpha,
         beta=product.beta,
-        tolerance=Tolerance.of(product.dtype, result.dtype, product.depth, product.alpha, unit_error),
+        tolerance=tolerance,
         seed=secrets.randbits(128),
     )
     found = examine(claim, product.problem, executor, held)

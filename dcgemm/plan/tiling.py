@@ -43,11 +43,16 @@ class Tiling:
         for patch in cells(whole([shape[axis] for axis in order]), [self.patch[axis] for axis in order]):
             yield tuple(patch[axis] for axis in order)
 
-    def blocks_along(self, axis: int, span: range) -> list[tuple[range, range]]:
-        """(pad, block) for each block along one axis of a patch."""
-        return [
-            (pad, block) for pad in divide(span, self.pad[axis]) for block in divide(pad, self.block[axis])
-        ]
+    def blocks_along(self, axis: int, span: range, length: int) -> list[tuple[range, range]]:
+        """(pad, block) for each block that touches `span`, which is all or part of one side of a patch.
+
+        A resumed part keeps the patch's blocks, since on a GPU the bits depend on a block's shape.
+        """
+        side = range(length)[span.start - span.start % self.patch[axis] :][: self.patch[axis]]
+        pairs = (
+            (pad, block) for pad in divide(side, self.pad[axis]) for block in divide(pad, self.block[axis])
+        )
+        return [(pad, block) for pad, block in pairs if block.start < span.stop and span.start < block.stop]
 
     def combine_extent(self, unit: Shape) -> Shape:
         """What one combine writes: the write units that about one block covers."""

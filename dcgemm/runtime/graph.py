@@ -34,7 +34,9 @@ class GraphBuilder(Builder[Share | Fold]):
 
     def _share(self, share: Share) -> Iterator[Instruction]:
         problem, tiling = self.plan.problem, self.plan.tiling
-        along = [tiling.blocks_along(axis, span) for axis, span in enumerate(share.patch)]
+        along = [
+            tiling.blocks_along(axis, span, problem.shape[axis]) for axis, span in enumerate(share.patch)
+        ]
         cells = [tuple(zip(*cell, strict=True)) for cell in itertools.product(*along)]  # (pad, block)
         partial = None if len(share.depth) == problem.depth else share.depth
         if not share.depth:
@@ -62,16 +64,20 @@ class GraphBuilder(Builder[Share | Fold]):
             }
             yield from (Release(self._pads.pop(pad)) for pad in self._pads.keys() - needed)
             for pad, block in cells:
+                wanted = size_of(intersect(block, share.patch))
                 for split, k in enumerate(splits):
-                    sums[block][split] = yield from self._product(pad, block, k, sums[block].get(split))
+                    sums[block][split] = yield from self._product(
+                        pad, block, wanted, k, sums[block].get(split)
+                    )
                 for region, blocks in combines[block] if step.stop == share.depth.stop else ():
                     yield from self._combine(region, {b: list(sums[b].values()) for b in blocks}, partial)
                     users.subtract(blocks)
                     yield from (Release(key) for b in blocks if not users[b] for key in sums[b].values())
 
     def _product(
-        self, pad: Region, block: Region, k: range, total: Key | None
+        self, pad: Region, block: Region, wanted: int, k: range, total: Key | None
     ) -> Generator[Instruction, None, Key]:
+        """`wanted` of the block's elements count as progress."""
         problem = self.plan.problem
         operands: list[Any] = []
         for side in Side:
@@ -81,7 +87,7 @@ class GraphBuilder(Builder[Share | Fold]):
             operands += [TaskRef(key), within(problem.feeding(side, block), padded)]
         task = self._task("product", tasks.product, *operands, total and TaskRef(total))
         nbytes = 0 if total else self.plan.kernel.sum_bytes(shape_of(block))
-        yield Submit(task, "product", nbytes, flops_per_term(problem.dtype) * size_of(block) * len(k), total)
+        yield Submit(task, "product", nbytes, flops_per_term(problem.dtype) * wanted * len(k), total)
         if total:
             yield Release(total)
         return task.key

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable
 
+from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.plan.assignment import Share
-from dcgemm.plan.memory import STEPS_IN_FLIGHT, chains
+from dcgemm.plan.memory import PRODUCTS_QUEUED, STEPS_IN_FLIGHT, chains
 from dcgemm.plan.planner import Plan
 from dcgemm.runtime.events import Counted, Listener
 from dcgemm.runtime.folds import Fold, Folds
@@ -24,13 +25,17 @@ class Multiplying(Phase[Share | Fold]):
     def __init__(
         self, plan: Plan, job: Job, shares: Iterable[Share], stored: Iterable[Share], emit: Listener
     ) -> None:
+        gpu = job.backend.gpu if isinstance(job.backend, CudaBackend) else None
+        porters = {"pad": plan.tiling.readers, "combine": plan.tiling.writers}
         needs = Needs(
             plan.memory,
-            {"pad": plan.tiling.readers, "combine": plan.tiling.writers},
+            porters | ({"product": PRODUCTS_QUEUED} if gpu else {}),
             in_hand=2 * STEPS_IN_FLIGHT,
             products=STEPS_IN_FLIGHT * chains(plan.tiling),
             # Dask asks for no more threads than tasks.
             demand=math.ceil(2 * plan.cost.work) + plan.cost.shares if plan.fleet.remote else 0,
+            gpu=gpu,
+            space=job.backend.space,
         )
         super().__init__(job, needs, iter(shares))
         self._plan, self._emit, self._folds = plan, emit, Folds(plan.problem.depth)

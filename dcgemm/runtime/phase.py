@@ -11,6 +11,8 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
+from dcgemm.kernels.cuda.gpu import Gpu
+from dcgemm.kernels.protocol import Space
 from dcgemm.plan.memory import Footprint
 from dcgemm.spec.region import Region
 from dcgemm.store.source import Source
@@ -40,6 +42,8 @@ class Needs:
     in_hand: int  # pieces of work
     products: int = 1  # unfinished ones, at which a worker wants no more work
     demand: int = 0  # tasks of half a second that an adaptive cluster should grow for
+    gpu: Gpu | None = None  # the kind that its kernels were chosen for
+    space: Space | None = None  # of its buffers, if they are not on the host
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ import math
 import mmap
 import threading
 import weakref
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dcgemm.kernels.protocol import Space
 from dcgemm.spec.arrays import Array, DType
 from dcgemm.spec.region import Shape
 
@@ -28,6 +30,19 @@ def _map(nbytes: int) -> mmap.mmap:
     return memory
 
 
+class _HostSpace:
+    def reserve(self, nbytes: int) -> mmap.mmap:
+        return _map(nbytes)
+
+    def view(self, memory: mmap.mmap, dtype: DType) -> Array:
+        return np.frombuffer(memory, dtype)
+
+
+class _Reserved(NamedTuple):
+    nbytes: int
+    memory: Any
+
+
 class Pool:
     """Reuses buffers, since a fresh page costs more than filling it, and holds no more than `limit` bytes.
 
@@ -35,28 +50,29 @@ class Pool:
     worker to drop it, so a request that would pass the limit waits for that message.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, space: Space | None = None) -> None:
         self.limit = limit
-        self._held = 0  # in use or idle
-        self._idle: list[mmap.mmap] = []
+        self.held = 0  # in use or idle
+        self._space = space or _HostSpace()
+        self._idle: list[_Reserved] = []
         self._closed = False
         self._changed = threading.Condition()  # re-entrant: the collector may free a buffer at any point
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < _SMALL:
+        if nbytes < _SMALL and isinstance(self._space, _HostSpace):
             return np.empty(shape, dtype)
         with self._changed:
             # Passing the limit is better than hanging, if the scheduler has fallen silent.
             self._changed.wait_for(lambda: self._closed or self._make_room(nbytes), _PATIENCE)
-            memory = next((idle for idle in reversed(self._idle) if len(idle) == nbytes), None)
-            if memory is None:
-                memory = _map(nbytes)
-                self._held += nbytes
+            reserved = next((idle for idle in reversed(self._idle) if idle.nbytes == nbytes), None)
+            if reserved is None:
+                reserved = _Reserved(nbytes, self._space.reserve(nbytes))
+                self.held += nbytes
             else:
-                self._idle.remove(memory)
-        flat = np.frombuffer(memory, dtype)
-        weakref.finalize(flat, self._give_back, memory).atexit = False  # every view keeps `flat` alive
+                self._idle.remove(reserved)
+        flat = self._space.view(reserved.memory, dtype)
+        weakref.finalize(flat, self._give_back, reserved).atexit = False  # every view keeps `flat` alive
         return flat.reshape(shape)
 
     def close(self) -> None:
@@ -66,14 +82,14 @@ class Pool:
             self._changed.notify_all()
 
     def _make_room(self, nbytes: int) -> bool:
-        if any(len(idle) == nbytes for idle in self._idle):
+        if any(idle.nbytes == nbytes for idle in self._idle):
             return True
-        while self._idle and self._held + nbytes > self.limit:
-            self._held -= len(self._idle.pop(0))
-        return self._held + nbytes <= self.limit
+        while self._idle and self.held + nbytes > self.limit:
+            self.held -= self._idle.pop(0).nbytes
+        return self.held + nbytes <= self.limit
 
-    def _give_back(self, memory: mmap.mmap) -> None:
+    def _give_back(self, reserved: _Reserved) -> None:
         with self._changed:
             if not self._closed:
-                self._idle.append(memory)
+                self._idle.append(reserved)
                 self._changed.notify_all()

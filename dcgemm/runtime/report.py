@@ -33,6 +33,9 @@ class Report:
     flops_resumed: int
     without_checksums: tuple[str, ...]
     verification: dict[str, Any] | None
+    device: str | None
+    device_seconds: float
+    fallback_blocks: int
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"without_checksums": list(self.without_checksums)}
@@ -43,6 +46,10 @@ class Report:
             f"{format_time(self.seconds)}, {rate:,.1f} GFLOP/s, occupancy {self.occupancy:.0%}",
             f"read {format_bytes(self.bytes_read)}, wrote {format_bytes(self.bytes_written)}",
         ]
+        if self.device == "cuda":
+            parts[0] += " on the GPU"
+        if self.fallback_blocks:
+            parts.append(f"{self.fallback_blocks:,} products of blocks fell back to cuBLAS")
         if self.blocks_resumed:
             parts.append(f"{self.flops_resumed / self.flops if self.flops else 1:.0%} was done already")
         if self.absent_chunks:
@@ -63,7 +70,7 @@ class Tally:
         self._slots: dict[str, int] = {}
         self._resumed = Resumed(0, 0)
         self._present: set[str] = set()
-        self._slot_seconds, self._counted_until = 0.0, started
+        self._slot_seconds, self._worker_seconds, self._counted_until = 0.0, 0.0, started
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -86,7 +93,12 @@ class Tally:
     ) -> Report:
         self._count_slots()
         counts = self._counts
-        pad, product, combine = (counts[stream] / 1e9 for stream in ("pad", "product", "combine"))
+        pad, product, combine, device = (
+            counts[name] / 1e9 for name in ("pad", "product", "combine", "device")
+        )
+        busy, offered = pad + product + combine, self._slot_seconds
+        if plan.device == "cuda":
+            busy, offered = device, self._worker_seconds
         return Report(
             time.perf_counter() - self._started,
             plan.problem.flops,
@@ -98,13 +110,16 @@ class Tally:
             counts["absent_chunks"],
             len(self._slots),
             # Pads and combines may find cores beside the slots.
-            min(1.0, (pad + product + combine) / self._slot_seconds) if self._slot_seconds else 0.0,
+            min(1.0, busy / offered) if offered else 0.0,
             pad,
             product,
             combine,
             self._resumed.flops,
             without_checksums,
             verification,
+            plan.device if self._slots else None,
+            device,
+            counts["fallbacks"],
         )
 
     def _count_slots(self) -> None:
@@ -112,4 +127,5 @@ class Tally:
         self._slot_seconds += (now - self._counted_until) * sum(
             self._slots[worker] for worker in self._present
         )
+        self._worker_seconds += (now - self._counted_until) * len(self._present)
         self._counted_until = now

@@ -1,11 +1,13 @@
 """Asks workers what they have to offer, and whether they can see the operands."""
 
+import asyncio
 import concurrent.futures
 import os
 import time
 import uuid
+from collections import Counter
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +17,13 @@ from distributed.system import MEMORY_LIMIT
 
 from dcgemm.errors import ClusterError, DcgemmError
 from dcgemm.kernels.cpu.target import Target, host_target
+from dcgemm.kernels.cuda.gpu import NoGpuError
 from dcgemm.runtime.cluster import in_background
 from dcgemm.runtime.demand import Demand
+from dcgemm.runtime.gpus import GpuOffer, offer_gpu
+from dcgemm.runtime.phase import Needs
 from dcgemm.runtime.roster import Roster
-from dcgemm.runtime.workspace import Sealed, reserved_bytes, seen_from
+from dcgemm.runtime.workspace import Sealed, Terms, has_room, reserved_bytes, seen_from
 from dcgemm.spec.resources import Fleet, budget_within
 from dcgemm.store.source import Source
 from dcgemm.version import __version__
@@ -41,6 +46,8 @@ class Offer:
     share: int  # its part of the machine's or the cgroup's memory
     reserved: int  # by other jobs
     target: Target
+    gpu: GpuOffer | None = None  # if it was asked, and has one
+    no_gpu: str = ""  # or why not
 
     @property
     def local(self) -> bool:
@@ -55,6 +62,20 @@ class Offer:
         if memory is None:
             return self.capacity
         return min(memory, self.capacity) if self.memory_limit else memory
+
+    def suits(self, needs: Needs) -> bool:
+        """Whether it could take part, once other jobs have left."""
+        fits = not self.memory_limit or needs.memory.total <= self.capacity
+        return self.running and fits and (not needs.gpu or bool(self.gpu and self.gpu.suits(needs)))
+
+    def has_room(self, needs: Needs) -> bool:
+        gpu = self.gpu if needs.gpu else None
+        if gpu and not has_room(gpu.reserved, needs.memory.device, gpu.capacity):
+            return False
+        return has_room(self.reserved, needs.memory.total, self.capacity)
+
+    def terms(self, token: str, needs: Needs) -> Terms:
+        return Terms(token, self.worker_id, self.capacity, needs, self.gpu.capacity if self.gpu else 0)
 
 
 def _offer(sources: Sealed[list[Source]] | None, dask_worker: Worker) -> Offer | DcgemmError:
@@ -79,6 +100,16 @@ def _offer(sources: Sealed[list[Source]] | None, dask_worker: Worker) -> Offer |
     )
 
 
+async def _offer_with_gpu(sources: Sealed[list[Source]] | None, dask_worker: Worker) -> Offer | DcgemmError:
+    offer = _offer(sources, dask_worker)
+    if isinstance(offer, DcgemmError):
+        return offer
+    try:
+        return replace(offer, gpu=await asyncio.to_thread(offer_gpu, dask_worker))
+    except NoGpuError as error:
+        return replace(offer, no_gpu=str(error))
+
+
 def own_offer(threads: int | None) -> Offer:
     """What the embedded cluster would offer, without starting it."""
     process = _PROCESS, os.getpid()
@@ -88,7 +119,8 @@ def own_offer(threads: int | None) -> Offer:
 class Survey:
     """Asks each worker apart, so that one that is frozen does not hold up the others."""
 
-    def __init__(self, roster: Roster, sources: Sequence[Source] = ()) -> None:
+    def __init__(self, roster: Roster, sources: Sequence[Source] = (), gpus: bool = False) -> None:
+        self._question = _offer_with_gpu if gpus else _offer
         stored = [source for source in sources if not source.layout.resident]
         self._client, self._sources = (
             roster.client,
@@ -106,7 +138,7 @@ class Survey:
         return list(filter(None, (_accepted(address, self.unanswered.pop(address)) for address in addresses)))
 
     def _ask(self, address: str) -> "concurrent.futures.Future[dict[str, Any]]":
-        call = partial(self._client.run, _offer, self._sources, workers=[address], on_error="return")
+        call = partial(self._client.run, self._question, self._sources, workers=[address], on_error="return")
         return in_background(self._client, call)
 
 
@@ -125,9 +157,11 @@ def _accepted(address: str, asked: "concurrent.futures.Future[dict[str, Any]]") 
     return offer
 
 
-def wait_for_offers(roster: Roster, sources: Sequence[Source], timeout: float) -> list[Offer]:
+def wait_for_offers(
+    roster: Roster, sources: Sequence[Source], timeout: float, gpus: bool = False
+) -> list[Offer]:
     """Of all workers that are in working order, in a fixed order. At least one."""
-    survey, offers, deadline = Survey(roster, sources), dict[str, Offer](), time.monotonic() + timeout
+    survey, offers, deadline = Survey(roster, sources, gpus), dict[str, Offer](), time.monotonic() + timeout
     demand = Demand(roster.client, 1)
     try:
         while True:
@@ -164,3 +198,12 @@ def fleet_of(offers: Sequence[Offer], memory: int | None) -> Fleet:
     return Fleet(
         tuple(offer.slots for offer in offers), min(budgets), not all(offer.local for offer in offers)
     )
+
+
+def gpu_fleet_of(offers: Sequence[Offer], memory: int | None, device_memory: int | None) -> Fleet:
+    """Of workers that all have a GPU. Those on one machine share its cores, and perhaps a GPU."""
+    gpus = [offer.gpu for offer in offers if offer.gpu]
+    per_host, per_gpu = Counter(gpu.host for gpu in gpus), Counter(gpu.uuid for gpu in gpus)
+    cores = max(min(gpu.cores // per_host[gpu.host] for gpu in gpus), min(offer.slots for offer in offers))
+    budget = min(gpu.budget(device_memory, per_gpu[gpu.uuid]) for gpu in gpus)
+    return replace(fleet_of(offers, memory), slots=(cores,) * len(gpus), device_memory=budget)

@@ -1,6 +1,7 @@
 """The tasks of the three streams. None changes its inputs, so any may run twice."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,9 +51,9 @@ def product(
     total: Buffer | None,
 ) -> Buffer:
     """total + A·B for one block."""
-    with workspace.working("product"):
+    with workspace.multiplying() as counts:
         result: Buffer = workspace.job.backend.multiply(
-            a.part(a_part), b.part(b_part), total, workspace.pool.allocate, workspace.cancellation
+            a.part(a_part), b.part(b_part), total, workspace.pool.allocate, workspace.cancellation, counts
         )
     workspace.stop_if_closed()
     return result
@@ -76,14 +77,13 @@ def combine(
         addend = sent
         if job.addend and job.addend.source and not (partial and partial.start):
             addend = read_whole(job.addend.source, region, porter)
-        unpacked = [[job.backend.unpack(total) for total in splits] for splits in sums]
         for unit, target in sink.filling(region, partial, porter):
             workspace.stop_if_closed()
             if not blocks:
                 target[...] = 0
-            for block, splits in zip(blocks, unpacked, strict=True):
+            for block, splits in zip(blocks, sums, strict=True):
                 if size_of(shared := intersect(block, unit)):
-                    terms = (split[index(within(shared, block))] for split in splits)
+                    terms = (job.backend.unpack(split, within(shared, block)) for split in splits)
                     _scale(_add_up(terms, target[index(within(shared, unit))]), job.alpha)
             if addend is not None:
                 _add_scaled(target, job.beta, addend[index(within(unit, region))])
@@ -102,13 +102,16 @@ def fold_partials(
     """Add partial sums from left to right, so the bits do not depend on how many are folded at once."""
     for unit, target in sink.filling(region, into, porter):
         with np.errstate(all="ignore"):
-            _add_up((sink.read_partial(unit, partial, porter) for partial in partials), target)
+            terms = ([(whole(target.shape), sink.read_partial(unit, k, porter))] for k in partials)
+            _add_up(terms, target)
 
 
-def _add_up(terms: Iterator[Array], target: Array) -> Array:
-    target[...] = next(terms)
-    for term in terms:
-        target += term
+def _add_up(terms: Iterator[Iterable[Piece]], target: Array) -> Array:
+    for part, values in next(terms):
+        target[index(part)] = values
+    for part, values in itertools.chain.from_iterable(terms):
+        window = target[index(part)]
+        window += values
     return target
 
 

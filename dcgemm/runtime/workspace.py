@@ -46,6 +46,7 @@ class Terms:
     worker_id: str
     capacity: int  # bytes that all jobs together may take there
     needs: Needs
+    device_capacity: int = 0  # likewise on its GPU
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +67,7 @@ class Sealed(Generic[T]):
 class Workspace(Generic[J]):
     def __init__(self, job: J, terms: Terms) -> None:
         self.job, self.terms = job, terms
-        self.pool = Pool(terms.needs.memory.buffers)
+        self.pool = Pool(terms.needs.memory.buffers, terms.needs.space)
         self.cancellation = Cancellation()
         self._porters = {stream: _porters(count) for stream, count in terms.needs.porters.items()}
         self._counts: Counter[str] = Counter()
@@ -108,6 +109,16 @@ class Workspace(Generic[J]):
             porter.counts.clear()
             self._porters[stream].put(porter)
 
+    @contextlib.contextmanager
+    def multiplying(self) -> Iterator[Counter[str] | None]:
+        """In a slot. But a product that only waits for a GPU leaves it, so that one thread can feed a GPU."""
+        if "product" in self._porters:
+            with self.moving("product") as porter:
+                yield porter.counts
+        else:
+            with self.working("product"):
+                yield None
+
     def stop_if_closed(self) -> None:
         if self.cancellation.is_set():
             raise WorkerUnavailableError("the job has left this worker")
@@ -139,6 +150,12 @@ def reserved_bytes(worker_id: str) -> int:
     return sum(w.terms.needs.memory.total for w in _open_on(worker_id) if not w.cancellation.is_set())
 
 
+def device_bytes(worker_id: str) -> tuple[int, int]:
+    """What they have reserved of its GPU, and what they have taken so far."""
+    running = [w for w in _open_on(worker_id) if w.terms.needs.gpu and not w.cancellation.is_set()]
+    return sum(w.terms.needs.memory.device for w in running), sum(w.pool.held for w in running)
+
+
 def _open_on(worker_id: str) -> list[Workspace[Any]]:
     with _open_lock:
         return [workspace for workspace in _open if workspace.terms.worker_id == worker_id]
@@ -159,6 +176,9 @@ def open_workspace(terms: Terms, sealed: Sealed[Briefing] | None) -> Workspace[B
     with _reserving:
         if not has_room(reserved_bytes(worker.id), terms.needs.memory.total, terms.capacity):
             raise WorkerUnavailableError("another job has this worker's memory")
+        wanted = terms.needs.memory.device
+        if wanted and not has_room(device_bytes(worker.id)[0], wanted, terms.device_capacity):
+            raise WorkerUnavailableError("another job has the memory of this worker's GPU")
         workspace = Workspace(job, terms)
         with _open_lock:
             _open.add(workspace)

@@ -43,8 +43,6 @@ class Panels:
 @dataclass(frozen=True)
 class PaddedSum:
     data: Array  # (*batch, rows, columns), in whole tiles
-    rows: int
-    columns: int
 
     @property
     def nbytes(self) -> int:
@@ -119,14 +117,11 @@ class CpuBackend:
         for stack in stacks(batch):
             arrays = left[stack], right[stack], old[stack], new[stack]
             kernel(*arrays, total is not None, a.depth, self.target.cache_bytes, cancellation.flag)
-        return PaddedSum(new, a.rows, b.rows)
+        return PaddedSum(new)
 
-    def read(self, total: PaddedSum, region: Region) -> Iterator[Piece]:
-        yield whole(shape_of(region)), self.unpack(total)[index(region)]
-
-    def unpack(self, total: PaddedSum) -> Array:
-        values = total.data[..., : total.rows, : total.columns]
-        return values.mT if self.tile.transposed else values
+    def unpack(self, total: PaddedSum, region: Region) -> Iterator[Piece]:
+        values = total.data.mT if self.tile.transposed else total.data
+        yield whole(shape_of(region)), values[index(region)]
 
     def _converted(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         for region, values in pieces:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dcgemm.errors import ComputeError
 from dcgemm.kernels.cuda import cublas, halves
 from dcgemm.kernels.cuda.gpu import Gpu
 from dcgemm.kernels.cuda.lanes import borrowed_lane
@@ -32,7 +33,12 @@ class DeviceSpace:
     """Plain allocations. CuPy's pool would keep what is freed, stream by stream, outside any budget."""
 
     def reserve(self, nbytes: int) -> Any:
-        return cupy.cuda.Memory(nbytes)
+        try:
+            return cupy.cuda.Memory(nbytes)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            raise ComputeError(
+                f"the GPU refused {nbytes:,} bytes ({error}). If other programs share it, lower device_memory"
+            ) from error
 
     def view(self, memory: Any, dtype: DType) -> DeviceArray:
         return cupy.ndarray((memory.size // dtype.itemsize,), dtype, cupy.cuda.MemoryPointer(memory, 0))
@@ -121,7 +127,7 @@ class CudaBackend:
             )
         return new
 
-    def read(self, total: DeviceSum, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: DeviceSum, region: Region) -> Iterator[Piece]:
         with borrowed_lane() as lane:
             yield from lane.download(total.data[index(region)])
 
