@@ -11,7 +11,7 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 
 
 def main() -> None:
-    from benchmarks import clusters, faults, kernels, processes, stores, verification
+    from benchmarks import clusters, faults, gpu, kernels, processes, stores, verification
     from benchmarks.harness import Bench, describe_machine
 
     suites = {
@@ -29,8 +29,20 @@ def main() -> None:
         "detection": verification.detection,
         "faults": faults.campaign,
     }
+    on_a_gpu = {
+        "gpu-kernel": gpu.kernel,
+        "gpu-accuracy": gpu.accuracy,
+        "gpu-shapes": gpu.shapes,
+        "gpu-zarr": gpu.stored,
+    }
+    default, suites = [name for name in suites if name != "faults"], suites | on_a_gpu
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites)} (default: all)")
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"{', '.join(suites)} (default: all but faults and those for a GPU)",
+    )
     parser.add_argument("--case", action="append", default=[], help="only the cases with this name")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--shrink", type=int, default=1, help="divide every length, to try the suites out")
@@ -40,7 +52,7 @@ def main() -> None:
         parser.error(f"no such suite: {', '.join(unknown)}")
 
     print(describe_machine())
-    for name in arguments.suites or suites:
+    for name in arguments.suites or default:
         print(f"\n## {name}\n", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             suites[name](Bench(Path(folder), arguments.repeats, arguments.shrink, tuple(arguments.case)))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import zarr
 
+from tests.gpus import gpu
 from tests.oracle import assert_product
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,18 +34,22 @@ def test_ci_runs_the_readmes_test_command():
     assert command in (ROOT / ".ci/run").read_text()
 
 
+def tables(folder, *arguments):
+    """The number of suites that ran, each of which must have printed a table."""
+    command = [sys.executable, "-m", "benchmarks", "--shrink=32", "--repeats=1", f"--folder={folder}"]
+    sections = subprocess.check_output([*command, *arguments], cwd=ROOT, text=True).split("\n## ")[1:]
+    assert [section for section in sections if section.count("\n| ") < 3] == []
+    return len(sections)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 def test_every_benchmark_runs_at_a_small_size(tmp_path):
-    cases = [f"--case={name}" for name in ("square", "deep", "tiny", "4097 × 4099 × 4093")]
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks",
-        "--shrink=32",
-        "--repeats=1",
-        f"--folder={tmp_path}",
-        *cases,
-    ]
-    sections = subprocess.check_output(command, cwd=ROOT, text=True).split("\n## ")[1:]
-    assert len(sections) == 10
-    assert [section for section in sections if section.count("\n| ") < 3] == []
+    """But for the fault campaign, which has a test of its own."""
+    cases = (f"--case={name}" for name in ("square", "deep", "tiny", "4097 × 4099 × 4093"))
+    assert tables(tmp_path, *cases) == 12
+
+
+def test_the_gpus_benchmarks_run_at_a_small_size(tmp_path):
+    gpu()
+    cases = (f"--case={name}" for name in ("4096 × 4096 × 4096", "tiny"))
+    assert tables(tmp_path, "gpu-kernel", "gpu-accuracy", "gpu-shapes", "gpu-zarr", *cases) == 4
