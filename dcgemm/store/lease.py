@@ -121,8 +121,12 @@ class Lease:
 
 def read_document(location: Location, key: str) -> dict[str, Any]:
     """Empty if it is absent, or torn by a power cut."""
+    return parse_document(location.get(key) or b"")
+
+
+def parse_document(text: bytes) -> dict[str, Any]:
     try:
-        document = location.get_json(key)
+        document = json.loads(text)
     except ValueError:
         return {}
     return document if isinstance(document, dict) else {}

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 
 from dcgemm.errors import OutputExistsError
 from dcgemm.store.faults import storage_errors
-from dcgemm.store.lease import RUN_FOLDER, Lease, read_document
+from dcgemm.store.lease import RUN_FOLDER, Lease, parse_document
 from dcgemm.store.location import Location
 from dcgemm.store.metadata import Json
 from dcgemm.store.provenance import FORMAT
@@ -28,15 +28,16 @@ class Marker:
 
 def read_marker(location: Location) -> Marker | None:
     with storage_errors(f"reading {location}"):
-        if not location.exists(MARKER):
-            return None
-        document = read_document(location, MARKER)
+        text = location.get(MARKER)
+    if text is None:
+        return None
+    document = parse_document(text)
     if document.get("format", FORMAT) != FORMAT:
         raise OutputExistsError(
             f"{location} holds an unfinished run in format {document['format']!r}, which this version "
             "of dcgemm does not know. Finish it with a newer one"
         )
     known = {field.name: document.get(field.name) for field in fields(Marker)}
-    if None in known.values() or not re.fullmatch("[0-9a-f]+", document["run"]):
+    if None in known.values() or not re.fullmatch("[0-9a-f]+", str(document["run"])):
         return Marker("", {}, {}, 0)  # torn by a power cut, but it still marks an unfinished output
     return Marker(**{name: document[name] for name in known})

@@ -88,9 +88,7 @@ class StoredOutput(ABC):
             with storage_errors(f"out: creating {self.location}"):
                 self._check_fits(contents)  # again: workers may have taken long
                 if self._look() != self._seen:
-                    raise OutputExistsError(
-                        f"out: another run has just written to {self.location}. Try again"
-                    )
+                    raise self._overtaken()
                 run = JournalledRun(
                     self, held, marker if marker.copying else replace(marker, record=record), units
                 )
@@ -120,21 +118,30 @@ class StoredOutput(ABC):
             "(--overwrite)"
         )
 
+    def _overtaken(self) -> OutputExistsError:
+        return OutputExistsError(f"out: another run has just written to {self.location}. Try again")
+
     def _call(self, contents: Contents) -> Json:
         own = {name: value for name, value in self._parameters(contents).items() if value is not None}
         call: Json = json.loads(json.dumps({"format": FORMAT, **contents.call(), **own}))
         return call
 
     def _look(self) -> tuple[Marker | None, Json]:
-        return read_marker(self.location), record_in(stored_attributes(self.location))
+        marker, record = read_marker(self.location), record_in(stored_attributes(self.location))
+        just_begun = not marker and record.get("unfinished")
+        return read_marker(self.location) if just_begun else marker, record
 
     def _tidied(self, record: Json) -> Json:
+        """Of a run that was cut off after it had sealed the output."""
         marker, _ = self._seen
-        ours = not marker or marker.run == record.get("run")
-        if ours and not self.options.dry_run and self.location.child(RUN_FOLDER).list_names():
+        left_over = (
+            marker.run == record.get("run") if marker else self.location.child(RUN_FOLDER).list_names()
+        )
+        if left_over and not self.options.dry_run:
             with tenure.held(self.location) as held:
-                if self._look()[0] in (marker, None):
-                    _tidy(held.lease)
+                if self._look() != self._seen:  # it was alive, and its result is its own caller's
+                    raise self._overtaken()
+                _tidy(held.lease)
         return record
 
 

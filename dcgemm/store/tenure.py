@@ -104,9 +104,14 @@ def _claim(location: Location, number: int) -> Lease:
             "pids": _pid_space(),
             "pid": os.getpid(),
         }
-        location.create(lease.key, json.dumps(holder).encode())
-        if location.folder:
-            (location.folder / lease.folder).mkdir()
+        try:
+            location.create(lease.key, json.dumps(holder).encode())
+            if location.folder:
+                (location.folder / lease.folder).mkdir()
+        except (FileExistsError, FileNotFoundError):
+            if location.folder and location.folder.is_dir():  # a run that ended took the empty folders along
+                raise _busy(location) from None
+            raise
         others = set(leases.list_names()) - {str(number), f"run-{lease.token}"}
         if not lease.held() or any(name.isdecimal() and int(name) > number for name in others):
             raise _busy(location)
