@@ -36,10 +36,11 @@ class Input:
     axes: Axes
     conjugate: bool = False
     staging: Staging | None = None  # what must be done before it can be read
+    view: Source | None = None  # what the operation reads, if more is done to it than `axes` say
 
     @property
     def source(self) -> Source:
-        return AxesView(self.stored, self.axes)
+        return self.view or AxesView(self.stored, self.axes)
 
     @property
     def shape(self) -> Shape:

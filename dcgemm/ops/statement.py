@@ -24,10 +24,11 @@ class Product:
     labels: Labels  # of those axes
     out_axes: Axes  # None for an M or N that the result lacks, because an operand is a vector
     parameters: dict[str, Any]  # as JSON
+    uplo: str | None = None  # if B is Aᴴ: the triangle that is written, "L" or "U", or "full"
 
     @property
     def inputs(self) -> list[Input]:
-        return [self.a, self.b, self.c] if self.c else [self.a, self.b]
+        return _distinct(self.a, self.b, self.c)
 
     @property
     def depth(self) -> int:
@@ -44,12 +45,17 @@ class Product:
 
     @property
     def read(self) -> list[Input]:
-        return [*self.factors, self.addend] if self.addend else self.factors
+        return _distinct(*self.factors, self.addend)
 
     @property
     def problem(self) -> Problem:
         addend = self.addend.source.layout if self.addend else None
-        return Problem(self.dtype, self.shape, self.depth, self.a.source.layout, self.b.source.layout, addend)
+        a, b = self.a.source.layout, self.b.source.layout
+        return Problem(self.dtype, self.shape, self.depth, a, b, addend, hermitian=bool(self.uplo))
 
     def stored(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(item for item, axis in zip(per_axis, self.out_axes, strict=True) if axis is not None)
+
+
+def _distinct(*operands: Input | None) -> list[Input]:
+    return list({operand.name: operand for operand in operands if operand}.values())

@@ -1,10 +1,9 @@
 """A product, stated by its sizes alone."""
 
-import math
 from dataclasses import dataclass, replace
 
 from dcgemm.spec.arrays import DType, flops_per_term
-from dcgemm.spec.region import Region, Shape
+from dcgemm.spec.region import Region, Shape, lower_count, size_of, whole
 from dcgemm.spec.resources import Side
 
 Axes = tuple[int | None, ...]
@@ -44,10 +43,15 @@ class Problem:
     a: Layout  # (*batch, M, K)
     b: Layout  # (*batch, N, K)
     c: Layout | None = None
+    hermitian: bool = False  # B is the conjugate of A, so only the lower triangle is computed
 
     @property
     def flops(self) -> int:
-        return flops_per_term(self.dtype) * math.prod(self.shape) * self.depth
+        return flops_per_term(self.dtype) * self.computed(whole(self.shape)) * self.depth
+
+    def computed(self, region: Region) -> int:
+        """How many of a region's elements are."""
+        return size_of(region[:-2]) * lower_count(*region[-2:]) if self.hermitian else size_of(region)
 
     def operand(self, side: Side) -> Layout:
         return self.b if side else self.a

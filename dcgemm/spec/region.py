@@ -77,3 +77,18 @@ def leading(shape: Shape, most: int) -> Shape:
     """The largest box of at most `most` elements that is contiguous in a C-ordered array of `shape`."""
     inner = itertools.accumulate(reversed(shape), lambda size, length: size * max(length, 1), initial=1)
     return tuple(max(1, min(n, most // size)) for n, size in zip(reversed(shape), inner, strict=False))[::-1]
+
+
+def transposed(region: Region) -> Region:
+    return (*region[:-2], region[-1], region[-2])
+
+
+def lower_count(rows: range, columns: range) -> int:
+    """Of the elements on or below the diagonal."""
+
+    def from_corner(m: int, n: int) -> int:
+        side = min(m, n)
+        return side * (side + 1) // 2 + (m - side) * side
+
+    inside = from_corner(rows.stop, columns.stop) - from_corner(rows.start, columns.stop)
+    return inside - from_corner(rows.stop, columns.start) + from_corner(rows.start, columns.start)
