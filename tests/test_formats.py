@@ -67,7 +67,7 @@ def a(tmp_path):
 @pytest.fixture
 def record(a):
     operands = {
-        "a": operand(a, "2ba3f7804f74fadec7a4d177ef779e59"),
+        "a": operand(a, "431103034a67c993f17e26157813b17f"),
         "b": operand(None, "e3bffd4e5b02f12a38eec858fea7e350"),
     }
     output = {"into": "a new array", "chunks": [1, 2], "dims": ["row", "column"]}
@@ -105,7 +105,7 @@ def test_an_unfinished_output_of_format_1_resumes(a, out, marker, capsys):
 
 
 def test_a_finished_output_of_format_1_is_recognised(a, out, record):
-    sealed = record | {"run": "6769e21c036a67bc", "result": "c0d789faa59f5db5a994c4eb63448aec"}
+    sealed = record | {"run": "6769e21c036a67bc", "result": "d72dfd9e5a86f2e3493baf2277dbaa24"}
     write(
         out,
         {"c/0/0": PRODUCT[0], "c/1/0": PRODUCT[1], "zarr.json": ARRAY | {"attributes": {"dcgemm": sealed}}},
@@ -120,7 +120,7 @@ def update(out):
     operands = {
         "a": operand(None, "13719882248ba112efa7b2552b0e2c8a"),
         "b": operand(None, "e3bffd4e5b02f12a38eec858fea7e350"),
-        "c": operand(out, "cfd6b641fb232cfbb2be4156ae8df1a6"),
+        "c": operand(out, "d72dfd9e5a86f2e3493baf2277dbaa24"),
     }
     return GEMM | {"beta": "1.0", "run_id": "night 1", "operands": operands, "into": "c"}
 
@@ -143,7 +143,7 @@ def test_a_half_copied_update_of_format_1_is_completed(out, marker, update):
 def test_a_named_update_of_format_1_is_not_applied_again(out, update):
     sealed = update | {
         "run": "a475a1a84aa6ab92",
-        "result": "2acdcf458ee93380bcebeecec2b8dd61",
+        "result": "777162bab5a70d04e189554f6b6e341a",
         "applied": {"night 1": "fbf10300d8c5667fc73191e5cd15b0a0"},
     }
     write(

@@ -31,27 +31,39 @@ serving = pytest.importorskip("werkzeug.serving")
 A, B, C = random((8, 5), seed=1), random((5, 8), seed=2), random((8, 8), seed=3)
 CREDENTIALS = {"key": "DUMMYKEYOFTHETESTS", "secret": "dummy-secret-9f3a", "token": "dummy-token-51c7"}
 LATE_KEY = "DUMMYKEYOFTHELATERUN"
+UPLOAD_STEPS = {
+    ("POST", "uploads"): "BEGIN",
+    ("POST", "uploadId"): "COMPLETE",
+    ("DELETE", "uploadId"): "ABORT",
+}
 
 
 class Server:
     """moto, behind a `rule(request, key)` that may wait, or give a status with which to refuse."""
 
     def __init__(self):
-        self.rule, self._one_at_a_time = None, threading.Lock()
+        self.rule, self._aborted, self._one_at_a_time = None, set(), threading.Lock()
         self._moto = moto_server.create_backend_app("s3")
         self.http = serving.make_server("127.0.0.1", 0, self._serve, threaded=True)
         self.endpoint = f"http://127.0.0.1:{self.http.server_port}"
         self.options = CREDENTIALS | {"endpoint_url": self.endpoint}
 
     def _serve(self, environ, start_response):
-        request = f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}"
-        if request.startswith("POST"):  # which deletes the objects that its body lists
+        method, query = environ["REQUEST_METHOD"], environ["QUERY_STRING"].partition("=")[0]
+        request = f"{UPLOAD_STEPS.get((method, query), method)} {environ['PATH_INFO']}"
+        if query == "delete":  # of the objects that its body lists
             body = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
             environ["wsgi.input"] = io.BytesIO(body)
             request = "DELETE " + " ".join(f"/{name}" for name in re.findall("<Key>(.*?)<", body.decode()))
         key = re.search(r"Credential=(\w+)", environ["HTTP_AUTHORIZATION"])[1]
-        if status := (rule := self.rule) and rule(request, key):
-            code = {403: "AccessDenied", 501: "NotImplemented", 503: "SlowDown"}[status]
+        status = (rule := self.rule) and rule(request, key)
+        if upload := re.search("uploadId=([^&]+)", environ["QUERY_STRING"]):
+            if upload[1] in self._aborted:  # moto would fail with 500, where S3 says this
+                status = 404
+            elif method == "DELETE" and not status:
+                self._aborted.add(upload[1])
+        if status:
+            code = {403: "AccessDenied", 404: "NoSuchUpload", 501: "NotImplemented", 503: "SlowDown"}[status]
             start_response(f"{status} {code}", [("Content-Type", "application/xml")])
             return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
         with self._one_at_a_time:  # moto's conditional writes are not atomic by themselves
@@ -151,6 +163,25 @@ def test_a_run_looks_unfinished_and_resumes_without_its_damaged_chunk(s3, out, c
     s3.files.pipe_file(f"{out}/c/1/0", s3.files.cat_file(f"{out}/c/0/0"))
     assert_product(result := s3.gemm(A, B, out, chunks=(4, 8)), A, B)
     assert result.report.flops_resumed == result.report.flops / 2
+    assert not s3.files.list_multipart_uploads(out.split("/")[2])  # they would be billed for
+
+
+def test_overwrite_deletes_only_the_chunks_that_it_will_not_write(s3, out):
+    s3.store(out, C, chunks=(4, 8))
+    requests = []
+    with s3.ruled_by(lambda request, _: requests.append(request)):
+        assert_product(s3.gemm(A, B, out, overwrite=True), A, B)
+    assert s3.objects(out).keys() == {"zarr.json", "c/0/0"}
+    # No lease could stop a late deletion from taking a successor's chunk.
+    assert [request for request in requests if re.match("DELETE .*/c/", request)] == ["DELETE /out/c/1/0"]
+
+
+@pytest.mark.parametrize("length", [0, 40])
+def test_a_shard_that_is_cut_short_is_named(s3, bucket, length):
+    s3.store(f"{bucket}/a", A, chunks=(2, 5), shards=(4, 5))
+    s3.files.pipe_file(f"{bucket}/a/c/1/0", s3.files.cat_file(f"{bucket}/a/c/1/0")[:length])
+    with raises(ValueError, f"^a: chunk c/1/0 of {bucket}/a is damaged"):
+        s3.gemm(f"{bucket}/a", B)
 
 
 def test_an_etag_shows_that_an_operand_has_changed(s3, bucket, tmp_path):
@@ -182,7 +213,7 @@ def test_an_outage_that_outlasts_the_s3_librarys_retries_is_ridden_out(s3, bucke
     options, refused = s3.options | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}, []
 
     def rule(request, key):
-        if "/c/" in request and refused.count(request) < 2:
+        if "/c/" in request and request not in refused:
             refused.append(request)
             return 503
         return None
@@ -190,7 +221,7 @@ def test_an_outage_that_outlasts_the_s3_librarys_retries_is_ridden_out(s3, bucke
     with s3.ruled_by(rule):
         s3.gemm(f"{bucket}/a", B, out, storage_options=options)
     assert_same_bits(s3.open(out), calm)
-    assert {request.split()[0] for request in refused} >= {"GET", "PUT"}
+    assert {request.split()[0] for request in refused} >= {"GET", "BEGIN", "PUT", "COMPLETE"}
 
 
 def test_a_missing_bucket_or_a_server_without_conditional_writes_is_named(s3, out):
@@ -262,7 +293,7 @@ def test_a_second_run_is_refused_while_the_first_lives(s3, out):
 
 
 @pytest.mark.parametrize(
-    "request_", ["PUT .*/c/0/0", "PUT .*/zarr.json", "PUT .*/run.json", "DELETE .*/c/0/0"]
+    "request_", ["BEGIN .*/c/0/0", "PUT .*/c/0/0", "COMPLETE .*/zarr.json", "COMPLETE .*/run.json"]
 )
 def test_a_superseded_runs_request_changes_nothing_though_it_was_on_its_way(s3, out, impatient, request_):
     s3.store(out, C)
@@ -285,7 +316,7 @@ def test_a_late_write_changes_nothing_though_the_successor_wrote_the_old_bytes_a
     def late(options):
         return dcgemm.gemm(A, B, zarr.open_array(out, mode="r+", storage_options=options), alpha=3)
 
-    with held(s3, "PUT .*/c/0/0", late) as run:
+    with held(s3, "COMPLETE .*/c/0/0", late) as run:
         dcgemm.gemm(A, B, s3.open(out), overwrite=True)
     with raises(OSError, "another run"):
         run.result()
@@ -298,7 +329,7 @@ def test_a_superseded_updates_late_copy_does_not_undo_the_next_update(s3, out, i
     def update(options, run_id=1):
         return dcgemm.gemm(A, B, out, c=out, beta=1, run_id=run_id, storage_options=options)
 
-    with held(s3, "PUT .*/out/c/0/0", update) as run:
+    with held(s3, "COMPLETE .*/out/c/0/0", update) as run:
         update(s3.options)
         update(s3.options, run_id=2)
     with raises(OSError, "another run"):

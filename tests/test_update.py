@@ -207,7 +207,7 @@ def test_an_update_does_not_resume_if_its_array_was_edited(out):
 def test_another_update_completes_a_half_copied_one_and_says_that_it_was_not_applied_itself(out, overwrite):
     with cut_off(COPY, after=1):
         update(out)
-    with raises(FileExistsError, "has not been applied"):
+    with raises(FileExistsError, "Nothing else was applied"):
         update(out, alpha=4, overwrite=overwrite)
     assert_added(out, 1)
     update(out, alpha=4)
