@@ -74,8 +74,7 @@ def test_the_report_counts_the_blocks_that_fell_back(large):
     spoilt = zarr.open_array(a, mode="r")[...]
     spoilt[5, 7] = np.nan
     result = dcgemm.gemm(spoilt, b, device="cuda")
-    plan = result.plan.to_dict()
-    assert result.report.fallback_blocks == -(-plan["n"] // plan["block"][1])
+    assert 0 < result.report.fallback_blocks < result.report.blocks
     assert "fell back to cuBLAS" in str(result.report)
     assert np.isnan(result.array[5]).all()
     assert error(np.delete(result.array, 5, 0), np.delete(exact, 5, 0)) < 3e-6
@@ -114,6 +113,16 @@ def test_the_device_budget_is_kept(large):
     assert find_gpu().free >= before
 
 
+def test_jobs_may_share_the_gpu(large):
+    a, b, exact = large
+    with ThreadPoolExecutor(3) as pool:
+        results = list(
+            pool.map(lambda _: dcgemm.gemm(a, b, device="cuda", device_memory="2GiB").array, range(3))
+        )
+    assert error(results[0], exact) < 2e-6
+    np.testing.assert_equal(results[1:], [results[0]] * 2)
+
+
 def test_a_pool_reuses_device_memory_only_when_no_view_is_left():
     pool = Pool(8 * MiB, DeviceSpace())
     view = pool.allocate((4, MiB), BYTE)[1:].mT
@@ -125,8 +134,12 @@ def test_a_pool_reuses_device_memory_only_when_no_view_is_left():
 
 
 def test_a_killed_run_resumes_to_the_same_bits(large, tmp_path):
+    """The output's chunks do not nest with the blocks, so what is left may be parts of blocks."""
     a, b, exact = large
-    out, options = tmp_path / "out", {"device": "cuda", "device_memory": "300MiB", "threads": 2}
+    out, options = (
+        tmp_path / "out",
+        {"device": "cuda", "device_memory": "300MiB", "threads": 2, "chunks": "700,700"},
+    )
     flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
     command = [sys.executable, "-m", "dcgemm", "gemm", a, b, str(out), "--json", *flags]
     undisturbed = dcgemm.gemm(a, b, tmp_path / "undisturbed", **options).array

@@ -254,6 +254,15 @@ def test_the_same_request_gives_the_same_plan(seed):
     assert make_plan(plan.problem, plan.out, plan.kernel, plan.fleet) == plan
 
 
+def test_part_of_a_patch_keeps_the_patchs_blocks():
+    tiling = Tiling((100, 100), (40, 40), (16, 16), 1, 1, 1, Side.A, 1, 1)
+    assert tiling.blocks_along(0, range(130, 150), 150) == [
+        (range(100, 140), range(116, 132)),
+        (range(100, 140), range(132, 140)),
+        (range(140, 150), range(140, 150)),
+    ]
+
+
 @pytest.mark.parametrize("slots", [(1, 1), (4, 1), (3, 2, 1), (8, 8, 2, 2, 1)])
 @pytest.mark.parametrize("patches", [1, 3, 7])
 def test_the_last_wave_is_shared_by_work(slots, patches):
