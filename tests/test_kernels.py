@@ -59,6 +59,11 @@ def backend(request):
     return BACKENDS.get(request.param) or cuda(*ON_A_GPU[request.param], eager=True)
 
 
+@pytest.fixture(params=BACKENDS)
+def host_backend(request):
+    return BACKENDS[request.param]
+
+
 def dirty(backend):
     """An `allocate` whose buffers hold NaN: a reused one may hold anything."""
 
@@ -78,8 +83,8 @@ def pack(backend, side, values, grid=None, conjugate=False):
     return backend.pack(side, values.shape, pieces, conjugate, dirty(backend))
 
 
-def multiply(backend, a, b, total=None, counts=None):
-    return backend.multiply(a, b, total, dirty(backend), Cancellation(), counts)
+def multiply(backend, a, b, total=None, counts=None, **triangle):
+    return backend.multiply(a, b, total, dirty(backend), Cancellation(), counts, **triangle)
 
 
 def unpack(backend, total, region):
@@ -215,6 +220,42 @@ def test_a_sum_is_carried_on_without_changing_any_input(backend):
     assert_product(result, a.conj(), b.mT)
     assert pickle.dumps(inputs) == pickled
     np.testing.assert_equal((a, b), before)
+
+
+def test_elements_up_to_a_diagonal_are_those_of_the_whole_sum(host_backend):
+    backend = host_backend
+    a, b = operands(backend, (2, 75, 260), (1, 140, 260))
+    packed, region = (pack(backend, Side.A, a), pack(backend, Side.B, b)), result_of(a, b)
+    full = unpack(backend, multiply(backend, *packed, multiply(backend, *packed)), region)
+    for diagonal in (-1000, -74, -7, -1, 0, 1, 2, 27, 139, 1000):
+        total = multiply(backend, *packed, multiply(backend, *packed, diagonal=diagonal), diagonal=diagonal)
+        np.testing.assert_array_equal(
+            np.tril(unpack(backend, total, region), diagonal), np.tril(full, diagonal)
+        )
+
+
+@pytest.mark.parametrize("name", ["avx2-complex64", "transposed-float64"])
+@pytest.mark.parametrize("diagonal", [-9, 0, 3, 20])
+def test_tiles_above_the_diagonal_are_skipped(name, diagonal):
+    backend = BACKENDS[name]
+    a, b = operands(backend, (48, 5), (48, 5))
+    total = multiply(backend, pack(backend, Side.A, a), pack(backend, Side.B, b), diagonal=diagonal)
+    untouched, needed = np.isnan(unpack(backend, total, result_of(a, b))), np.tri(48, k=diagonal)
+    for tile in map(index, cells(result_of(a, b), backend.model.tile)):
+        assert untouched[tile].all() != needed[tile].any()
+
+
+@pytest.mark.parametrize("conjugate", [False, True])
+@pytest.mark.parametrize("storage", ["c order", "fortran order", "big-endian"])
+def test_one_pass_over_the_pieces_packs_both_sides(host_backend, storage, conjugate):
+    backend = host_backend
+    a = STORAGE[storage](operands(backend, (3, 70, 300), (1,))[0])
+    pieces = ((region, a[index(region)]) for region in cells(whole(a.shape), (2, 50, 170)))
+    total = multiply(backend, *backend.pack_both(a.shape, pieces, conjugate, dirty(backend)))
+    left = a.conj() if conjugate else a
+    np.testing.assert_array_equal(
+        unpack(backend, total, result_of(a, a)), product(backend, left, left.conj())
+    )
 
 
 def test_a_back_end_and_its_buffers_survive_pickling(backend):

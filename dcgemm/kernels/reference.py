@@ -45,6 +45,12 @@ class ReferenceBackend:
             block[index(region)] = values
         return Plain(np.conjugate(block, out=block) if conjugate else block)
 
+    def pack_both(
+        self, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> tuple[Plain, Plain]:
+        a = self.pack(Side.A, shape, pieces, conjugate, allocate)
+        return a, self.pack(Side.B, shape, [(whole(shape), a.values)], True, allocate)
+
     def multiply(
         self,
         a: Plain,
@@ -53,12 +59,15 @@ class ReferenceBackend:
         allocate: Allocate,
         cancellation: Cancellation,
         counts: Counter[str] | None = None,
+        diagonal: int | None = None,
     ) -> Array:
         batch = np.broadcast_shapes(a.values.shape[:-2], b.values.shape[:-2])
         result = allocate((*batch, a.values.shape[-2], b.values.shape[-2]), self.dtype)
         np.einsum("...ik,...jk->...ij", a.values, b.values, out=result)
         if total is not None:
             result += total
+        if diagonal is not None:  # so that a caller who uses the rest is found out
+            result[..., ~np.tri(*result.shape[-2:], diagonal, dtype=bool)] = np.nan
         return result
 
     def unpack(self, total: Array, region: Region) -> Iterator[Piece]:

@@ -85,18 +85,14 @@ class CpuBackend:
     def pack(
         self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
     ) -> Panels:
-        *batch, rows, depth = shape
-        width = self.tile.shape[side]
-        depth_panels, panel_depth = self.model.depth_panels(depth)
-        layout = (*batch, depth_panels, ceil_div(rows, width), panel_depth, planes_of(self.dtype) * width)
-        data = allocate(layout, np.finfo(self.dtype).dtype)
-        kernel = pack_kernel(width, self.dtype)
-        for region, values in self._converted(pieces):
-            target = data[index(region[:-2])]
-            place = region[-2].start, region[-1].start, -rows % width if region[-2].stop == rows else 0
-            for stack in stacks(values.shape[:-2]):
-                kernel(values[stack], target[stack], *place, conjugate)
-        return Panels(data, width, rows, depth)
+        [packed] = self._pack({side: conjugate}, shape, pieces, allocate)
+        return packed
+
+    def pack_both(
+        self, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> tuple[Panels, Panels]:
+        a, b = self._pack({Side.A: conjugate, Side.B: not conjugate}, shape, pieces, allocate)
+        return a, b
 
     def multiply(
         self,
@@ -106,9 +102,11 @@ class CpuBackend:
         allocate: Allocate,
         cancellation: Cancellation,
         counts: Counter[str] | None = None,
+        diagonal: int | None = None,
     ) -> PaddedSum:
+        lowest, highest = -a.rows, b.rows if diagonal is None else diagonal  # of column − row
         if self.tile.transposed:
-            a, b = b, a
+            a, b, lowest, highest = b, a, -highest, -lowest
         batch = np.broadcast_shapes(a.data.shape[:-4], b.data.shape[:-4])
         left, right = (np.broadcast_to(x.data, batch + x.data.shape[-4:]) for x in (a, b))
         new = allocate((*batch, left.shape[-3] * a.width, right.shape[-3] * b.width), self.dtype)
@@ -116,12 +114,40 @@ class CpuBackend:
         kernel = product_kernel(self.tile, self.dtype)
         for stack in stacks(batch):
             arrays = left[stack], right[stack], old[stack], new[stack]
-            kernel(*arrays, total is not None, a.depth, self.target.cache_bytes, cancellation.flag)
+            kernel(
+                *arrays,
+                total is not None,
+                a.depth,
+                lowest,
+                highest,
+                self.target.cache_bytes,
+                cancellation.flag,
+            )
         return PaddedSum(new)
 
     def unpack(self, total: PaddedSum, region: Region) -> Iterator[Piece]:
         values = total.data.mT if self.tile.transposed else total.data
         yield whole(shape_of(region)), values[index(region)]
+
+    def _pack(
+        self, conjugates: dict[Side, bool], shape: Shape, pieces: Iterable[Piece], allocate: Allocate
+    ) -> list[Panels]:
+        blocks = [self._empty_panels(side, shape, allocate) for side in conjugates]
+        for region, values in self._converted(pieces):
+            rows, steps = region[-2:]
+            for block, conjugate in zip(blocks, conjugates.values(), strict=True):
+                kernel, target = pack_kernel(block.width, self.dtype), block.data[index(region[:-2])]
+                padding = -block.rows % block.width if rows.stop == block.rows else 0
+                for stack in stacks(values.shape[:-2]):
+                    kernel(values[stack], target[stack], rows.start, steps.start, padding, conjugate)
+        return blocks
+
+    def _empty_panels(self, side: Side, shape: Shape, allocate: Allocate) -> Panels:
+        *batch, rows, depth = shape
+        width = self.tile.shape[side]
+        depth_panels, panel_depth = self.model.depth_panels(depth)
+        layout = (*batch, depth_panels, ceil_div(rows, width), panel_depth, planes_of(self.dtype) * width)
+        return Panels(allocate(layout, np.finfo(self.dtype).dtype), width, rows, depth)
 
     def _converted(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         for region, values in pieces:

@@ -160,9 +160,9 @@ _multiply_tile = intrinsic(prefer_literal=True)(_type_multiply_tile)
 
 @functools.cache
 def product_kernel(tile: Tile, dtype: DType) -> Kernel:
-    """Compile `new = old + a·b` for one tile and type."""
+    """Compile `new = old + a·b`, for the tiles that meet the band lowest ≤ column − row ≤ highest."""
     rows, vectors, lanes, planes = tile.rows, tile.vectors, tile.lanes, planes_of(dtype)
-    real_bytes = dtype.itemsize // planes
+    columns, real_bytes = tile.columns, dtype.itemsize // planes
 
     def product(
         a: Array,
@@ -171,13 +171,15 @@ def product_kernel(tile: Tile, dtype: DType) -> Kernel:
         new: Array,
         has_old: bool,
         depth: int,
+        lowest: int,
+        highest: int,
         cache_bytes: int,
         cancelled: Array,
     ) -> None:
         batches, depth_panels, a_panels, panel_depth, _ = a.shape
         b_panels, stride = b.shape[2], new.strides[1]
         a_bytes, b_bytes = a.strides[2], b.strides[2]
-        tile_bytes = vectors * lanes * planes * real_bytes
+        tile_bytes = columns * planes * real_bytes
         # A group of B's panels stays in L2 while all of A's stream past it.
         groups = -(-b_panels // max(1, cache_bytes // b_bytes))
         group = -(-b_panels // groups)
@@ -185,22 +187,23 @@ def product_kernel(tile: Tile, dtype: DType) -> Kernel:
             old_at = np.intp(old.ctypes.data) + batch * old.strides[0] if has_old else 0
             new_at = np.intp(new.ctypes.data) + batch * new.strides[0]
             for first in range(0, b_panels, group):
-                count = min(group, b_panels - first)
-                share = a_bytes // count
                 for p in range(depth_panels):
                     if cancelled[0]:
                         return
                     steps = min(panel_depth, depth - p * panel_depth)
                     a_at = np.intp(a.ctypes.data) + batch * a.strides[0] + p * a.strides[1]
-                    b_at = np.intp(b.ctypes.data) + batch * b.strides[0] + p * b.strides[1] + first * b_bytes
+                    b_at = np.intp(b.ctypes.data) + batch * b.strides[0] + p * b.strides[1]
                     sum_at = new_at if p else old_at
                     for i in range(a_panels):
                         a_panel = a_at + i * a_bytes
-                        for j in range(count):
-                            offset = i * rows * stride + (first + j) * tile_bytes
+                        start = max(first, (i * rows + lowest) // columns)
+                        stop = min(first + group, b_panels, (i * rows + rows - 1 + highest) // columns + 1)
+                        share = a_bytes // max(1, stop - start)
+                        for j in range(start, stop):
+                            offset = i * rows * stride + j * tile_bytes
                             before = sum_at + offset if sum_at else 0
                             # Each tile of the row prefetches its share of A's next panel.
-                            ahead = a_panel + a_bytes + j * share
+                            ahead = a_panel + a_bytes + (j - start) * share
                             operands = (
                                 steps,
                                 a_panel,
@@ -214,6 +217,6 @@ def product_kernel(tile: Tile, dtype: DType) -> Kernel:
 
     packed = strided(np.finfo(dtype).dtype, 5)
     sums = strided(dtype, 3), strided(dtype, 3, writable=True)
-    scalars = types.boolean, types.intp, types.intp
+    scalars = types.boolean, *[types.intp] * 4
     variant = rows, vectors, lanes, planes, real_bytes
     return compile_variant(product, variant, packed, packed, *sums, *scalars, strided(np.uint8, 1))
