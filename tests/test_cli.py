@@ -78,7 +78,7 @@ def test_a_dry_run_prints_the_plan(run, tmp_path):
         ("gemm a.zarr b.npy a.zarr --op-b T --overwrite", "destroy"),
         ("gemm a.zarr b.npy out --op-b T --memory lots", "memory='lots'"),
         ("gemm a.zarr b.npy out --op-b T --alpha 1,5", "0.7-0.9j"),
-        ("gemm a.zarr b.npy out --op-b T --device cuda", "not available"),
+        ("gemm a.zarr b.npy out --op-b T --device tpu", "device='tpu'"),
         ("gemm a.zarr b.npy out --op-b T --attrs {band}", "attrs"),
         ("info none.zarr", "none.zarr"),
         ("convert none.npy out", "none.npy"),

@@ -353,7 +353,7 @@ def test_off_a_terminal_progress_shows_only_when_asked(capsys, progress):
         ({"threads": 1.5}, TypeError, "threads"),
         ({"client": 3.5}, TypeError, "client"),
         ({"timeout": -1}, ValueError, "timeout"),
-        ({"device": "cuda"}, ValueError, "not available"),
+        ({"device": "tpu"}, ValueError, "device"),
         ({"method": "3m"}, ValueError, "not available"),
         ({"verify": "yes"}, TypeError, "verify"),
         ({"run_id": 1.5}, TypeError, "run_id"),
