@@ -228,7 +228,7 @@ def campaign(bench: Bench) -> None:
             while not (hits := _disturbed(run, faults, expected, seconds)) and not +run.found:
                 undisturbed[key] = expected, (seconds := 0.7 * seconds)  # it was over before the first fault
             for fault, midway in hits:
-                struck[fault].update({"struck": 1, "midway": midway})
+                struck[fault].update({"struck": 1, "midway": int(midway)})
             total.update(run.found + Counter({"runs": 1, store: 1, "compared": run.same_plan}))
             slowest_stop = max(slowest_stop, run.slowest_stop)
             outcome = f"{dict(+run.found)}\n{log.read_text()}" if +run.found else "ok"

@@ -26,10 +26,8 @@ from dcgemm.runtime.window import FAILED, Outcome, Window
 from dcgemm.runtime.workspace import (
     LOCAL_JOBS,
     Sealed,
-    Terms,
     WorkerUnavailableError,
     close_workspace,
-    has_room,
     open_workspace,
 )
 from dcgemm.spec.options import Options
@@ -78,7 +76,7 @@ class _Execution:
         self._ended: queue.SimpleQueue[tuple[Window, Key, Outcome]] = queue.SimpleQueue()
         self._changed: set[Window] = set()
         self._attempts: Counter[Hashable] = Counter()
-        self._survey = Survey(self._roster)
+        self._survey = Survey(self._roster, gpus=phase.needs.gpu is not None)
         self._demand = Demand(self._roster.client, phase.needs.demand)
         self._last_usable = time.monotonic()
 
@@ -163,17 +161,16 @@ class _Execution:
             raise no_worker(self._roster, timeout)
 
     def _recruit(self, offers: Sequence[Offer]) -> None:
-        needed = self._phase.needs.memory.total
         for offer in offers:
-            if offer.running and (not offer.memory_limit or needed <= offer.capacity):
+            if offer.suits(self._phase.needs):
                 self._last_usable = time.monotonic()  # even one that another job holds is worth waiting for
-                if has_room(offer.reserved, needed, offer.capacity):
+                if offer.has_room(self._phase.needs):
                     self._windows[offer.address] = self._open_window(offer)
                     self._executor.emit(WorkerJoined(offer.address, offer.slots))
 
     def _open_window(self, offer: Offer) -> Window:
         job, needs, builder = self._phase.job, self._phase.needs, self._phase.builder(offer.local)
-        terms = Terms(builder.token, offer.worker_id, offer.capacity, needs)
+        terms = offer.terms(builder.token, needs)
         if offer.local:
             LOCAL_JOBS[builder.token] = job
         sealed = None if offer.local else Sealed.of(job.portable())

@@ -6,7 +6,7 @@ Zarr's own pipeline copies each chunk twice more, in one thread for the whole pr
 import math
 from dataclasses import dataclass
 
-import google_crc32c
+import fastcrc
 import numcodecs
 import numpy as np
 from zarr.core.buffer import default_buffer_prototype
@@ -23,7 +23,8 @@ _DECODE_IN_PLACE = ("zstd", "blosc")
 
 
 def checksum(data: Array) -> bytes:
-    return int(google_crc32c.value(data)).to_bytes(4, "little")
+    """CRC32C. Zarr's own library for it holds the GIL."""
+    return int(fastcrc.crc32.iscsi(data.data)).to_bytes(4, "little")
 
 
 @dataclass(frozen=True)
