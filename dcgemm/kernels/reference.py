@@ -67,7 +67,8 @@ class ReferenceBackend:
         if total is not None:
             result += total
         if diagonal is not None:  # so that a caller who uses the rest is found out
-            result[..., ~np.tri(*result.shape[-2:], diagonal, dtype=bool)] = np.nan
+            rows, columns = result.shape[-2:]
+            result[..., ~np.tri(rows, columns, diagonal, dtype=bool)] = np.nan
         return result
 
     def unpack(self, total: Array, region: Region) -> Iterator[Piece]:
