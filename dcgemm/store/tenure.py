@@ -29,19 +29,20 @@ class Tenure:
     def __init__(self, location: Location) -> None:
         self._ended = threading.Event()
         with storage_errors(f"out: opening {location}"):
-            number = _latest(location)
-            if number is not None:
-                _outwait(location, number)
-            self.lease = _claim(location, 0 if number is None else number + 1)
+            lapsed = _leases(location)
+            if lapsed and not _lapses(location, max(lapsed)):
+                lapsed = {}
+            self.lease = _claim(location, lapsed)
         self._heart = threading.Thread(target=self._beat, name="dcgemm-lease", daemon=True)
         self._heart.start()
 
     def renew(self) -> None:
         """Shut out our own tasks, which may still be running on a worker that was given up for lost."""
         old = self.lease
-        old.check()
         with storage_errors(f"out: writing {old.location}"):
-            self.lease = _claim(old.location, old.number + 1)
+            ours_and_losers = {n: token for n, token in _leases(old.location).items() if n <= old.number}
+            old.check()
+            self.lease = _claim(old.location, ours_and_losers)
         _held_here.discard(old.token)
 
     def end(self, patience: float | None) -> None:
@@ -71,31 +72,35 @@ def held(location: Location) -> Iterator[Tenure]:
 
 def owner(location: Location) -> str | None:
     """Who holds the lease, unless they are known to be dead."""
-    number = _latest(location)
-    document = {} if number is None else read_document(location, f"{LEASES}/{number}")
+    leases = _leases(location)
+    document = read_document(location, f"{LEASES}/{max(leases)}") if leases else {}
     return _name(document) if document and not _is_dead(document) else None
 
 
-def _latest(location: Location) -> int | None:
-    return max((int(name) for name in location.child(LEASES).list_names() if name.isdecimal()), default=None)
+def _leases(location: Location) -> dict[int, str | None]:
+    """The token of each, by number. Numbers alone would not do: they start again whenever none is left."""
+    names = filter(str.isdecimal, location.child(LEASES).list_names())
+    return {int(name): read_document(location, f"{LEASES}/{name}").get("token") for name in names}
 
 
-def _outwait(location: Location, number: int) -> None:
-    """Return once the holder has gone, or has been silent for too long."""
+def _lapses(location: Location, number: int) -> bool:
+    """Wait until the holder is known to be dead, or has been silent for long. False if it leaves first."""
     key = f"{LEASES}/{number}"
     beat, deadline = location.get(f"{key}.beat"), time.monotonic() + SILENCE
-    while time.monotonic() < deadline and location.exists(key):
+    while time.monotonic() < deadline:
+        if not location.exists(key):
+            return False
         if _is_dead(document := read_document(location, key)):
-            return
+            break
         if location.get(f"{key}.beat") not in (beat, None):
             raise _busy(location, _name(document))
         time.sleep(BEAT / 5)
-    if _latest(location) not in (number, None):
-        raise _busy(location)
+    return True
 
 
-def _claim(location: Location, number: int) -> Lease:
-    lease, leases = Lease(location, number, uuid.uuid4().hex), location.child(LEASES)
+def _claim(location: Location, lapsed: dict[int, str | None]) -> Lease:
+    """Succeed these leases. Whoever finds any other gives way, so of two at once, one wins or neither."""
+    lease = Lease(location, max(lapsed, default=-1) + 1, uuid.uuid4().hex)
     _held_here.add(lease.token)
     try:
         holder = {
@@ -112,10 +117,10 @@ def _claim(location: Location, number: int) -> Lease:
             if location.folder and location.folder.is_dir():  # a run that ended took the empty folders along
                 raise _busy(location) from None
             raise
-        others = set(leases.list_names()) - {str(number), f"run-{lease.token}"}
-        if not lease.held() or any(name.isdecimal() and int(name) > number for name in others):
+        others = _leases(location)
+        if others.pop(lease.number, None) != lease.token or not others.items() <= lapsed.items():
             raise _busy(location)
-        leases.delete([name for name in others if not name.startswith("run-")])
+        location.delete([f"{LEASES}/{number}{suffix}" for number in others for suffix in (".beat", "")])
         lease.end_other_writes()
     except BaseException:
         _held_here.discard(lease.token)
