@@ -11,7 +11,7 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 
 
 def main() -> None:
-    from benchmarks import clusters, faults, gpu, kernels, processes, stores, verification
+    from benchmarks import clusters, faults, gpu, hermitian, kernels, processes, stores, verification
     from benchmarks.harness import Bench, describe_machine
 
     suites = {
@@ -25,6 +25,8 @@ def main() -> None:
         "memory": processes.memory,
         "planning": processes.planning,
         "scaling": clusters.scaling,
+        "herk": hermitian.herk,
+        "hemv": hermitian.hemv,
         "trust": stores.trust,
         "detection": verification.detection,
         "faults": faults.campaign,

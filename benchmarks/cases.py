@@ -57,6 +57,14 @@ SHAPES = [
     Case("tiny, deeper", (16384, 24, 64), (683, 24, 64), (16384, 64, 24), (683, 64, 24)),
 ]
 
+# The operand is A; B stands for its conjugate transpose, and is not stored.
+HERMITIAN = [
+    Case("dish-array correlator", (1024, 128, 8192), (1, 128, 8192), (1024, 8192, 128), ()),
+    Case("radar covariance", (16384, 24, 64), (683, 24, 64), (16384, 64, 24), ()),
+    Case("visibility simulation", (700, 200_000), (700, 1498), (200_000, 700), ()),
+]
+TRIANGLE = Case("triangle", (16384, 16384), (1024, 1024), (16384, 1), (16384, 1))
+
 SWEEP = [
     cube(4096, 4096, 4096),
     cube(6000, 6000, 6000),

@@ -20,7 +20,7 @@ import fsspec
 import numpy as np
 
 from benchmarks.harness import Bench, heading, row
-from benchmarks.rig import Cluster, call_gemm, end, s3_server, spawn
+from benchmarks.rig import Cluster, as_a_command, end, s3_server, spawn
 from benchmarks.trials import OUTPUTS, SHAPES, STORES, Trial
 
 RUNS = 200
@@ -45,8 +45,8 @@ class Run:
 
     def start(self) -> None:
         self.cluster.restore()
-        arguments = partial(self.trial.arguments, client=self.cluster.address, **self.options)
-        self.client = spawn(call_gemm, arguments, str(self.log))
+        call = partial(self.trial.call, client=self.cluster.address, **self.options)
+        self.client = spawn(as_a_command, call, str(self.log))
 
     def wait(self, process: BaseProcess) -> int:
         process.join(_HANG)

@@ -35,7 +35,10 @@ class Operands:
         """Compare the last rows and columns with a product in double precision."""
         last = (-1,) * (len(self.case.a) - 2)
         a = zarr.open_array(self.a, mode="r")[(*last, slice(-2, None))].astype(np.complex128)
-        b = zarr.open_array(self.b, mode="r")[(*last, slice(None), slice(-2, None))]
+        if self.case.b_chunks:
+            b = zarr.open_array(self.b, mode="r")[(*last, slice(None), slice(-2, None))]
+        else:
+            b = a.conj().T
         expected = a @ b
         np.testing.assert_allclose(
             result[(*last, slice(-2, None), slice(-2, None))], expected, atol=1e-4 * abs(expected).max()
@@ -54,6 +57,8 @@ class Bench:
 
     def stored(self, case: Case) -> Operands:
         for name, shape, chunks in (("a", case.a, case.a_chunks), ("b", case.b, case.b_chunks)):
+            if not chunks:
+                continue
             codec = "auto" if case.zstd else None
             array = zarr.create_array(
                 self.folder / name,

@@ -26,7 +26,8 @@ def dask_array(operands: Operands, block: int | None = None, scheduler: Any = "t
         wide = [n * max(1, round(block / n)) for n in (rows, columns)] if block else (rows, columns)
         return da.from_zarr(array, chunks=(*batch, *wide))
 
-    product = lazy(operands.a) @ lazy(operands.b)
+    a = lazy(operands.a)
+    product = a @ (lazy(operands.b) if operands.case.b_chunks else a.conj().swapaxes(-1, -2))
     target = _target(operands, product.shape, product.chunksize)
     with threadpool_limits(1):
         product.rechunk(target.chunks).store(target, lock=False, scheduler=scheduler)

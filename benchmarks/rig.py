@@ -17,7 +17,6 @@ from typing import Any
 from distributed import Client, Scheduler, Worker
 from zarr.storage import LocalStore, WrapperStore
 
-import dcgemm.ops.gemm
 from dcgemm.cli.main import exit_status
 
 WORKERS = 2
@@ -25,7 +24,7 @@ _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.
 
 # Forked from a process that has done the imports, a new one starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "benchmarks.faults", "s3fs"])
+_context.set_forkserver_preload([__name__, "benchmarks.faults", "dcgemm.ops.gemm", "dcgemm.ops.herk", "s3fs"])
 
 
 class FlakyStore(WrapperStore[LocalStore]):
@@ -77,10 +76,10 @@ def _serve(kind: type[Scheduler] | type[Worker], keywords: dict[str, Any]) -> No
     asyncio.run(serve())
 
 
-def call_gemm(arguments: Callable[[], dict[str, Any]], log: str) -> None:
+def as_a_command(call: Callable[[], object], log: str) -> None:
     """With the command line's signal handling, messages and exit status."""
     with open(log, "a", buffering=1) as sys.stderr:
-        sys.exit(exit_status(lambda: dcgemm.gemm(**arguments())))
+        sys.exit(exit_status(call))
 
 
 class Cluster:

@@ -11,6 +11,7 @@ import numpy as np
 import zarr
 from zarr.storage import LocalStore
 
+import dcgemm
 from benchmarks.cases import Case
 from benchmarks.harness import noise
 from benchmarks.rig import FlakyStore
@@ -20,16 +21,17 @@ SHAPES = [
     Case("wide", (700, 500), (256, 250), (500, 900), (250, 256), "16MiB"),
     Case("deep", (96, 40_000), (96, 1000), (40_000, 80), (1000, 80), "16MiB"),
     Case("batched", (8, 300, 260), (1, 300, 260), (8, 260, 280), (1, 260, 280), "16MiB"),
+    Case("hermitian", (1000, 500), (256, 250), (500, 1000), (250, 256), "16MiB"),
 ]
 OUTPUTS = "new", "new, in zstd shards", "existing", "in place", "in place, with run_id"
 STORES = "files", "flaky", "S3"
-ALPHA, BETA = 0.7 - 0.9j, 1.3 - 1.1j
 
 
 @functools.cache
 def operands(case: Case) -> tuple[Any, Any, Any]:
     shape = (*case.a[:-1], case.b[-1])
-    return noise(case.a, case.dtype, 1), noise(case.b, case.dtype, 2), noise(shape, case.dtype, 3)
+    a, b, c = noise(case.a, case.dtype, 1), noise(case.b, case.dtype, 2), noise(shape, case.dtype, 3)
+    return (a, a.conj().T, c + c.conj().T) if case.name == "hermitian" else (a, b, c)
 
 
 @functools.cache
@@ -52,6 +54,10 @@ class Trial:
         return self.output.startswith("in place")
 
     @property
+    def scalars(self) -> tuple[complex, complex]:
+        return (0.7, 1.3) if self.case.name == "hermitian" else (0.7 - 0.9j, 1.3 - 1.1j)
+
+    @property
     def files(self) -> Any:
         return fsspec.url_to_fs(self.root, use_listings_cache=False, **self.storage_options or {})[0]
 
@@ -64,9 +70,10 @@ class Trial:
         with contextlib.suppress(FileNotFoundError):
             self.files.rm(self._path("out"), recursive=True)
         if not self.output.startswith("new"):
-            self._store("out", c, (*[1] * (c.ndim - 2), *(min(n // 2, 256) for n in c.shape[-2:])))
+            self._store("out", c, (*[1] * (c.ndim - 2), *(min(n // 2, 128) for n in c.shape[-2:])))
 
-    def arguments(self, **options: Any) -> dict[str, Any]:
+    def call(self, **options: Any) -> None:
+        alpha, beta = self.scalars
         given: dict[str, Any] = {name: self._path(name) for name in ("a", "b", "out")}
         for name in ("a", "b") if self.store == "flaky" else ():
             given[name] = zarr.open_array(LocalStore(given[name], read_only=True), mode="r")
@@ -79,10 +86,14 @@ class Trial:
                 path = zarr.storage.StorePath(FlakyStore(value.store))
                 given[name] = zarr.Array(zarr.AsyncArray(value.metadata, path))
         if self.updates:
-            given |= {"c": given["out"], "beta": BETA, "run_id": "once" if "run_id" in self.output else None}
+            given |= {"c": given["out"], "beta": beta, "run_id": "once" if "run_id" in self.output else None}
         if "shards" in self.output:
-            given |= {"compressors": "zstd", "shards": (*[1] * (len(self.case.a) - 2), 192, 128)}
-        return given | {"alpha": ALPHA, "storage_options": self.storage_options, "progress": False} | options
+            given |= {"compressors": "zstd", "shards": (*[1] * (len(self.case.a) - 2), 128, 256)}
+        given |= {"alpha": alpha, "storage_options": self.storage_options, "progress": False} | options
+        if self.case.name == "hermitian":
+            dcgemm.herk(**{name: value for name, value in given.items() if name != "b"})
+        else:
+            dcgemm.gemm(**given)
 
     def inputs(self) -> dict[str, bytes]:
         return dict(self.files.cat([self._path("a"), self._path("b")], recursive=True, on_error="omit"))
@@ -104,10 +115,10 @@ class Trial:
         return not self.output.startswith("new") and np.array_equal(values, operands(self.case)[2])
 
     def is_right(self, values: Any) -> bool:
-        product, scale = _exact(self.case)
-        addend = BETA * operands(self.case)[2].astype(np.complex128) * self.updates
-        bound = 16 * np.finfo(np.float32).eps * (abs(ALPHA) * scale + abs(addend))
-        return bool((abs(values - ALPHA * product - addend) <= bound).all())
+        (product, scale), (alpha, beta) = _exact(self.case), self.scalars
+        addend = beta * operands(self.case)[2].astype(np.complex128) * self.updates
+        bound = 16 * np.finfo(np.float32).eps * (abs(alpha) * scale + abs(addend))
+        return bool((abs(values - alpha * product - addend) <= bound).all())
 
     def _path(self, name: str) -> str:
         return f"{self.root}/{self.case.name}/{name}"

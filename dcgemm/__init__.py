@@ -11,14 +11,32 @@ from dcgemm.version import __version__
 
 if TYPE_CHECKING:
     from dcgemm.ops.gemm import gemm
+    from dcgemm.ops.hemm import hemm, symm
+    from dcgemm.ops.herk import herk
+    from dcgemm.ops.operator import operator
     from dcgemm.ops.result import Result
     from dcgemm.ops.verdict import Verdict
     from dcgemm.ops.verify import verify
 
-__all__ = ["DcgemmError", "Result", "Verdict", "__version__", "gemm", "verify"]
+__all__ = [
+    "DcgemmError",
+    "Result",
+    "Verdict",
+    "__version__",
+    "gemm",
+    "hemm",
+    "herk",
+    "operator",
+    "symm",
+    "verify",
+]
 
 # Imported on first use: Dask, Zarr and Numba take a second, and `dcgemm --help` needs none of them.
-_MODULES = {name: f"dcgemm.ops.{name.lower()}" for name in ("Result", "Verdict", "gemm", "verify")}
+_MODULES = {
+    name: f"dcgemm.ops.{name.lower()}"
+    for name in ("Result", "Verdict", "gemm", "hemm", "herk", "operator", "verify")
+}
+_MODULES["symm"] = _MODULES["hemm"]
 
 
 def __getattr__(name: str) -> Any:

@@ -50,6 +50,14 @@ def apply_op(x, op):
     return x.conj() if op.upper() in "CH" else x
 
 
+def mirrored(x, lower, conjugate=True, real_diagonal=None):
+    """The whole matrix, from one triangle."""
+    named = (np.tril if lower else np.triu)(np.ones(x.shape[-2:], bool))
+    whole = np.where(named, x, x.conj().mT if conjugate else x.mT)
+    real = conjugate if real_diagonal is None else real_diagonal
+    return np.where(np.eye(x.shape[-1], dtype=bool) & real, whole.real, whole)
+
+
 def assert_product(result, a, b, *, c=None, alpha=1, beta=0, op_a="N", op_b="N"):
     """Each element is within the reference BLAS test's bound of alpha·op(A)·op(B) + beta·C."""
     result = np.asarray(result)

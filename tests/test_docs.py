@@ -45,8 +45,11 @@ def tables(folder, *arguments):
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 def test_every_benchmark_runs_at_a_small_size(tmp_path):
     """But for the fault campaign, which has a test of its own."""
-    cases = (f"--case={name}" for name in ("square", "deep", "tiny", "4097 × 4099 × 4093"))
-    assert tables(tmp_path, *cases) == 12
+    cases = (
+        f"--case={name}"
+        for name in ("square", "deep", "tiny", "4097 × 4099 × 4093", "radar covariance", "triangle")
+    )
+    assert tables(tmp_path, *cases) == 14
 
 
 def test_the_gpus_benchmarks_run_at_a_small_size(tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import itertools
 import math
 import signal
 import sys
@@ -16,13 +17,16 @@ from dcgemm.spec.options import Options, count, integers, size_in_bytes
 from dcgemm.version import __version__
 
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"
+_PRODUCTS = "gemm", "herk", "hemm", "symm"
 _SIGNED = ("--alpha", "--beta", "--shape")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(build_parser().parse_args(list(_joined(sys.argv[1:] if argv is None else argv))))
-    module = f"dcgemm.cli.{arguments.pop('command')}"
-    return exit_status(lambda: importlib.import_module(module).run(**arguments))
+    name = arguments.pop("command")
+    if name in _PRODUCTS:
+        name, arguments["operation"] = "product", name
+    return exit_status(lambda: importlib.import_module(f"dcgemm.cli.{name}").run(**arguments))
 
 
 def exit_status(command: Callable[[], object]) -> int:
@@ -73,10 +77,20 @@ def build_parser() -> argparse.ArgumentParser:
 
     operand, out = "a Zarr array or a .npy file", ("out", "the Zarr array to create")
     factors = ("a", operand), ("b", operand)
-    _add_product(command("gemm", "compute alpha*op(A)*op(B) + beta*C", *factors, out))
-    _add_product(
-        command("verify", "check a stored product with random probes", *factors, ("result", operand))
-    )
+    gemm = command("gemm", "compute alpha*op(A)*op(B) + beta*C", *factors, out)
+    verify = command("verify", "check a stored product with random probes", *factors, ("result", operand))
+    herk = command("herk", "compute alpha*op(A)*op(A)^H + beta*C, in half the time", factors[0], out)
+    hemm = command("hemm", "compute alpha*A*B + beta*C from one triangle of a Hermitian A", *factors, out)
+    symm = command("symm", "the same for a symmetric A", *factors, out)
+    for product, flag in [*itertools.product((gemm, verify), ("--op-a", "--op-b")), (herk, "--op")]:
+        product.add_argument(flag, default="N", metavar="OP", help="N, T, or C (conjugate transpose)")
+    herk.add_argument("--uplo", default="full", metavar="PART", help="full, or L or U to write one triangle")
+    for product in (hemm, symm):
+        product.add_argument("--uplo", default="L", metavar="PART", help="the triangle to read: L or U")
+        product.add_argument("--side", default="L", metavar="SIDE", help="L for A*B, or R for B*A")
+    for product in (gemm, verify, herk, hemm, symm):
+        _add_scalars(product)
+        _add_options(product)
 
     plan = command("plan", "plan a product from its sizes, to choose a cluster for it")
     plan.add_argument("--shape", type=_typed(count), nargs=3, required=True, metavar=("M", "N", "K"))
@@ -121,15 +135,10 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_product(parser: argparse.ArgumentParser) -> None:
+def _add_scalars(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--c", help="the matrix to add")
     parser.add_argument("--alpha", type=_typed(_number), default=1, metavar="Z", help="such as 0.7-0.9j")
     parser.add_argument("--beta", type=_typed(_number), metavar="Z", help="scales C")
-    for side in "ab":
-        parser.add_argument(
-            f"--op-{side}", default="N", metavar="OP", help="N, T, or C (conjugate transpose)"
-        )
-    _add_options(parser)
 
 
 def _add_options(parser: argparse.ArgumentParser, only: str | None = None) -> None:

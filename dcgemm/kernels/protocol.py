@@ -71,6 +71,11 @@ class Backend(Protocol[Packed, Sum]):
     ) -> Packed:
         """Pack a block from pieces that cover it once, of any numeric type, byte order and strides."""
 
+    def pack_both(
+        self, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> tuple[Packed, Packed]:
+        """From one pass over the pieces, the block as A, and its conjugate as B."""
+
     def multiply(
         self,
         a: Packed,
@@ -79,9 +84,11 @@ class Backend(Protocol[Packed, Sum]):
         allocate: Allocate,
         cancellation: Cancellation,
         counts: Counter[str] | None = None,
+        diagonal: int | None = None,
     ) -> Sum:
         """total + A·B, in a new buffer. Batch axes of length 1 broadcast.
 
+        Elements whose column is greater than their row plus `diagonal` are not needed, and may hold anything.
         After a cancellation it returns early, and the values mean nothing. A GPU counts its nanoseconds
         as "device", and a product that its tuned kernel could not be trusted with in "fallbacks".
         """

@@ -64,6 +64,8 @@ class Input:
 
 
 def open_input(name: str, given: Any, options: Options, out: Location | None) -> Input:
+    if isinstance(given, Input):
+        return given
     if isinstance(given, Result):
         given = given.array
     if _is_instance(given, "xarray", "DataArray"):

@@ -13,16 +13,19 @@ from dcgemm.errors import InputValueError
 from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.kernels.protocol import Backend
+from dcgemm.kernels.reference import ReferenceBackend
 from dcgemm.ops.statement import Product
 from dcgemm.plan.planner import Plan, plan_with_chunks
+from dcgemm.plan.sweep import Sweep, plan_sweep
 from dcgemm.plan.traffic import least_read
 from dcgemm.plan.verification import WIDTHS, plan_check
 from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of, gpu_fleet_of
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Shape
-from dcgemm.spec.resources import Fleet
+from dcgemm.spec.resources import Fleet, KernelModel, Side
 from dcgemm.store.output import Contents, Output
+from dcgemm.store.triangles import Mirrored
 
 _WORTH_WAKING_A_GPU = 0.25  # seconds on the cores: the first job on a GPU waits a second or two for CUDA
 _CLEAR_GAIN = 1.1
@@ -45,12 +48,16 @@ def plan_product(
 ) -> Planned:
     """On the device that `options` name, or the faster by the cost model. With no way to look, on the CPU."""
 
-    def planned(backend: Backend[Any, Any], fleet: Fleet) -> Planned:
-        def out_layout(chunks: Shape) -> Layout:
-            return output.layout(contents, product.stored(chunks)).viewed(product.out_axes)
+    def out_layout(chunks: Shape) -> Layout:
+        return output.layout(contents, product.stored(chunks)).viewed(product.out_axes)
 
+    def planned(backend: Backend[Any, Any], fleet: Fleet) -> Planned:
         held = _held_by_worker(output.held_bytes(contents), fleet)
-        plan, chunks = plan_with_chunks(product.problem, out_layout, backend.model, fleet, held)
+        plan: Plan
+        if swept := not fleet.device_memory and _sweep(product, out_layout, backend.model, fleet, held):
+            backend, (plan, chunks) = ReferenceBackend(product.dtype), swept  # its buffers are plain arrays
+        else:
+            plan, chunks = plan_with_chunks(product.problem, out_layout, backend.model, fleet, held)
         if options.verify and all(product.shape):  # so that it is refused now, if it does not fit
             plan_check(plan.problem, plan.out, product.shape, fleet_of(offers, options.memory), held, WIDTHS)
         return Planned(backend, plan, product.stored(chunks))
@@ -64,6 +71,18 @@ def plan_product(
             if on_gpus.plan.seconds * _CLEAR_GAIN < on_cores.plan.seconds:
                 return on_gpus
     return on_cores
+
+
+def _sweep(
+    product: Product, out: Callable[[Shape], Layout], cores: KernelModel, fleet: Fleet, held: int
+) -> tuple[Sweep, Shape] | None:
+    for side, factor in zip(Side, product.factors, strict=False):
+        if isinstance(matrix := factor.source, Mirrored):
+            kernel = KernelModel(
+                "one pass", (1, 1), product.dtype.itemsize, cores.flop_rate / 2, cores.pack_rate
+            )
+            return plan_sweep(product.problem, side, matrix.lower, out, kernel, fleet, held)
+    return None
 
 
 def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tuple[CpuBackend, Fleet]:

@@ -1,5 +1,6 @@
 """The path that every product takes: look at the output, plan, compute what is left, check it, seal it."""
 
+from dataclasses import replace
 from functools import partial
 
 from dcgemm.errors import ComputeError
@@ -73,6 +74,7 @@ def _produce(
     warn_of_rereading(planned.plan)
     verification = None
     witness.call()  # before anything is read
+    contents = replace(contents, sums=planned.plan.sums)
     with staged(product.read, executor), output.writing(contents, planned.chunks) as run:
         if run.computed:
             executor.emit(Resumed(1, planned.plan.problem.flops))
@@ -106,6 +108,7 @@ def _compute(product: Product, planned: Planned, run: Run, executor: Executor) -
         AxesSink(run.sink, product.out_axes),
         product.alpha,
         product.beta,
+        product.uplo,
     )
     with progress_bar(plan.problem.flops, remainder.flops_done, executor.options.progress) as bar:
         executor.listeners.append(bar)

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +12,11 @@ from dcgemm.kernels.judging import Tolerance
 from dcgemm.ops.statement import Product
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.sketching import Claim, Matrix
-from dcgemm.runtime.verifying import examine
+from dcgemm.runtime.verifying import Findings, examine
+from dcgemm.spec.problem import Problem
 from dcgemm.spec.region import index
 from dcgemm.store.source import AxesView, Source
+from dcgemm.store.triangles import Mirrored, Weighted
 
 _NAMED = 3
 _FP16_TERM = 2**-10  # the relative error of a·b, when both are rounded to 11 bits
@@ -85,7 +88,25 @@ def verify_product(
         tolerance=tolerance,
         seed=secrets.randbits(128),
     )
-    found = examine(claim, product.problem, executor, held)
+    found = Findings()
+    for part, problem in (
+        _by_triangle(claim, product) if product.uplo in ("L", "U") else [(claim, product.problem)]
+    ):
+        found.add(examine(part, problem, executor, held))
     return Verdict(
         not found.bad, found.error, found.floor, tuple(product.stored(index(b)) for b in found.bad)
     )
+
+
+def _by_triangle(claim: Claim, product: Product) -> Iterator[tuple[Claim, Problem]]:
+    """The named triangle, mirrored, must be the whole product. The other must be c's, or zero."""
+
+    def viewed(view: Callable[[Source], Source], **changes: Any) -> tuple[Claim, Problem]:
+        addend = claim.addend and Matrix(view(claim.addend.source))
+        part = replace(claim, addend=addend, result=Matrix(view(claim.result.source)), **changes)
+        depth = product.depth if part.factors else 0
+        return part, replace(product.problem, depth=depth, c=addend.source.layout if addend else None)
+
+    lower = product.uplo == "L"
+    yield viewed(lambda source: Mirrored(source, lower, conjugate=True, real_diagonal=False))
+    yield viewed(lambda source: Weighted(source, lower, named=0, other=1, dtype=product.dtype), factors=())

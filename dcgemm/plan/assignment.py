@@ -2,11 +2,11 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dcgemm.plan.tiling import Tiling
-from dcgemm.spec.region import Region, Shape, size_of
+from dcgemm.spec.region import Region, Shape, size_of, whole
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,26 @@ class Turn:
 
 
 def assign(
-    shape: Shape, depth: int, tiling: Tiling, share_steps: int, slots: Sequence[int]
+    shape: Shape,
+    depth: int,
+    tiling: Tiling,
+    share_steps: int,
+    slots: Sequence[int],
+    computed: Callable[[Region], int] = size_of,
 ) -> Iterator[Turn]:
     """Give each patch to the worker that is free first, and cut it along K where it would overrun.
 
     The cut shares out the last wave by work instead of by patches, as Stream-K does. The run hands shares
     out in this order to whoever is really free, so the result does not depend on who that is.
+    `computed` counts the elements of a region that take work.
     """
-    fair = math.prod(shape) * max(depth, 1) / sum(slots)
+    fair = computed(whole(shape)) * max(depth, 1) / sum(slots)
     free = [(0.0, worker) for worker in range(len(slots))]
-    for patch in tiling.patches(shape):
+    for patch in filter(computed, tiling.patches(shape)):
         done = 0
         while True:
             start, worker = free[0]
-            pace = size_of(patch) / slots[worker] / fair
+            pace = computed(patch) / slots[worker] / fair
             length = share_steps * tiling.step_depth
             if len(slots) > 1:
                 grains = math.ceil((1 - start) / (pace * tiling.grain) - 1e-6)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dcgemm.plan.memory import STEPS_IN_FLIGHT, chains
-from dcgemm.plan.tiling import Tiling, padded, pieces
-from dcgemm.plan.traffic import Transfer, addend_reads, operand_reads, result_writes
+from dcgemm.plan.tiling import Tiling, count, padded, pieces
+from dcgemm.plan.traffic import Transfer, addend_reads, factor_reads, result_writes
 from dcgemm.spec.arrays import flops_per_term
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import ceil_div
-from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel, Side
+from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel
 
 _TASK_SECONDS = 4e-3  # of a worker's cores
 _SCHEDULER_SECONDS = 2.1e-3  # per task, one at a time for the whole cluster
@@ -71,8 +71,8 @@ def cost(
 ) -> Cost:
     slots, handovers = max(fleet.slots), len(fleet.slots) - 1
     workers = sum(fleet.slots) / slots
-    patches = math.prod(map(pieces, problem.shape, tiling.patch))
-    blocks = math.prod(map(pieces, problem.shape, tiling.patch, tiling.pad, tiling.block))
+    patches = count(problem, tiling.patch)
+    blocks = count(problem, tiling.patch, tiling.pad, tiling.block)
     steps, grains = (max(1, ceil_div(problem.depth, length)) for length in (tiling.step_depth, tiling.grain))
     longest = share_steps(problem, out, kernel, fleet, tiling)
     shares = patches * ceil_div(steps, longest)
@@ -88,12 +88,12 @@ def cost(
         steady = combines.tasks * (combines.task_seconds + _HOP_SECONDS) / lanes
         return Cost(longest, shares, blocks, *counts, combines.seconds, steady, 0, _HOP_SECONDS)
 
-    a, b = (operand_reads(problem, kernel, tiling, side, len(fleet.slots)) for side in Side)
-    pads = a + b
+    reads = factor_reads(problem, kernel, tiling, len(fleet.slots))
+    pads, longest_pad = sum(reads[1:], reads[0]), max(read.task_seconds for read in reads)
     products = blocks * ceil_div(problem.depth, tiling.depth)
     if grains > steps:  # a cut inside a step makes two of it
         products += handovers * blocks // patches
-    load = _Load(pads, max(a.task_seconds, b.task_seconds), products, combines, results.tasks, patches, steps)
+    load = _Load(pads, longest_pad, products, combines, results.tasks, patches, steps)
     if isinstance(kernel, DeviceModel):
         work, step, ramp = _pace_on_device(problem, kernel, tiling, load, slots, workers)
     else:
@@ -216,4 +216,7 @@ def _product_seconds(problem: Problem, kernel: KernelModel, tiling: Tiling) -> f
     down, across = map(pieces, *cuts, tiling.block[-2:])
     fetched = (m * across + n * down) * problem.depth + 2 * m * n * ceil_div(problem.depth, tiling.depth)
     arithmetic = flops_per_term(problem.dtype) * m * n * problem.depth / kernel.flop_rate
-    return batch * (arithmetic + fetched * kernel.itemsize / _STREAM_RATE)
+    share = (
+        min(1, (1 + max(kernel.tile) / n) / 2) if problem.hermitian else 1
+    )  # tiles on the diagonal are whole
+    return batch * share * (arithmetic + fetched * kernel.itemsize / _STREAM_RATE)

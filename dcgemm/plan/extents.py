@@ -50,7 +50,8 @@ def output_chunks(problem: Problem, memory: int, large: bool = False) -> Shape:
     """Chunks that nest with the operands', so that patches can follow both."""
     readers = [layout.scratch for layout in (problem.a, problem.b, problem.c) if layout]
     along = [input_chunk(problem, axis) for axis in range(len(problem.shape))]
-    return choose_chunks(problem.shape, problem.dtype.itemsize, memory - max(readers), along, large)
+    chunks = choose_chunks(problem.shape, problem.dtype.itemsize, memory - max(readers), along, large)
+    return (*chunks[:-2], *[min(chunks[-2:])] * 2) if problem.hermitian else chunks
 
 
 def choose_chunks(

@@ -89,7 +89,7 @@ def footprint(
             step += 2 * math.prod(shape) * layout.itemsize
         constant = one_step and all(n == 1 for axis, n in enumerate(along) if problem.spans(side, axis))
         # Products go row by row, so the next step's pads of A can take the place of finished ones.
-        by_rows = side is Side.A and not one_step and tiling.pad[:-2] == patch[:-2]
+        by_rows = side is Side.A and not (one_step or problem.hermitian) and tiling.pad[:-2] == patch[:-2]
         ahead = 0 if constant else (STEPS_IN_FLIGHT - 1) * (tiling.pad[-2] / patch[-2] if by_rows else 1)
         window += math.ceil(step * tiling.splits * (1 + ahead))
 

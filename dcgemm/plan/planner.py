@@ -14,8 +14,9 @@ from dcgemm.plan.cost import Cost, cost
 from dcgemm.plan.extents import output_chunks
 from dcgemm.plan.memory import Footprint, budget_error
 from dcgemm.plan.search import Search
-from dcgemm.plan.tiling import Tiling, divide, pieces
+from dcgemm.plan.tiling import Tiling, count, divide
 from dcgemm.plan.traffic import least_read
+from dcgemm.spec.diagonal import on_diagonal, transposed
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import Region, Shape
 from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel, Side
@@ -38,12 +39,27 @@ class Plan:
     held: int  # bytes of a result that is kept in the worker's own process
 
     def turns(self) -> Iterator[Turn]:
+        problem = self.problem
         return assign(
-            self.problem.shape, self.problem.depth, self.tiling, self.cost.share_steps, self.fleet.slots
+            problem.shape,
+            problem.depth,
+            self.tiling,
+            self.cost.share_steps,
+            self.fleet.slots,
+            problem.computed,
         )
 
     def combine_regions(self, patch: Region) -> Iterator[Region]:
-        return itertools.product(*map(divide, patch, self.tiling.combine_extent(self.out.unit)))
+        """What a patch writes, which for a Hermitian product includes its mirror image."""
+        for region in itertools.product(*map(divide, patch, self.tiling.combine_extent(self.out.unit))):
+            yield region
+            if self.problem.hermitian and not on_diagonal(patch):
+                yield transposed(region)
+
+    @property
+    def sums(self) -> str:
+        """What a partial sum's range stands for. Those of two kinds do not add up."""
+        return "K"
 
     @property
     def device(self) -> str:
@@ -55,7 +71,7 @@ class Plan:
 
     @property
     def patches(self) -> int:
-        return math.prod(map(pieces, self.problem.shape, self.tiling.patch))
+        return count(self.problem, self.tiling.patch)
 
     @property
     def seconds(self) -> float:
@@ -137,6 +153,8 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
             Cost(),
         )
         return Plan(problem, out, kernel, fleet, *nothing, held)
+    if problem.hermitian:  # so that the mirror image of whole units is whole units
+        out = replace(out, unit=(*out.unit[:-2], *[math.lcm(*out.unit[-2:])] * 2))
     search = Search(problem, out, kernel, fleet)
     least = search.footprint(search.smallest())
     if least.total > fleet.memory:

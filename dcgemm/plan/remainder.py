@@ -2,33 +2,39 @@
 
 import functools
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from fractions import Fraction
 
 from dcgemm.plan.assignment import Share
 from dcgemm.plan.planner import Plan
-from dcgemm.spec.arrays import flops_per_term
-from dcgemm.spec.region import Region, cells, cut, size_of, whole
+from dcgemm.spec.diagonal import around_diagonal, transposed
+from dcgemm.spec.region import Region, cell_of, cells, cut, size_of, whole
 
 Covered = tuple[range, ...]
 """The ranges of K for which a sum is stored, apart and in order. All of K is the result."""
 
 
-@dataclass(frozen=True)
 class Remainder:
-    plan: Plan
-    kept: Mapping[Region, Covered]  # by write unit
+    def __init__(self, plan: Plan, kept: Mapping[Region, Covered]) -> None:
+        """`kept` is by write unit."""
+        self.plan, self.kept = plan, _with_mirror_images(plan, kept) if plan.problem.hermitian else kept
 
     @property
     def flops_done(self) -> int:
-        terms = sum(size_of(unit) * len(span) for unit, covered in self.kept.items() for span in covered)
-        return flops_per_term(self.plan.problem.dtype) * terms
+        return round(self._share_done * self.plan.problem.flops)
 
     @property
     def share_done(self) -> float:
-        depth = max(self.plan.problem.depth, 1)
-        done = sum(size_of(unit) * max(len(k), 1) for unit, covered in self.kept.items() for k in covered)
-        return done and done / (size_of(whole(self.plan.problem.shape)) * depth)
+        return float(self._share_done)
+
+    @functools.cached_property
+    def _share_done(self) -> Fraction:
+        problem = self.plan.problem
+        done = sum(
+            problem.computed(unit) * max(len(k), 1) for unit, ranges in self.kept.items() for k in ranges
+        )
+        return Fraction(done, problem.computed(whole(problem.shape)) * max(problem.depth, 1) or 1)
 
     def stored(self) -> Iterator[Share]:
         """The partial sums that are waiting to be folded."""
@@ -51,14 +57,9 @@ class Remainder:
 
     @functools.cached_property
     def _begun(self) -> set[Region]:
-        def patch_of(unit: Region) -> Iterator[range]:
-            for span, extent, length in zip(
-                unit, self.plan.tiling.patch, self.plan.problem.shape, strict=True
-            ):
-                start = span.start - span.start % extent
-                yield range(start, min(start + extent, length))
-
-        return {tuple(patch_of(unit)) for unit in self.kept}
+        problem = self.plan.problem
+        patches = {cell_of(unit, self.plan.tiling.patch, problem.shape) for unit in self.kept}
+        return set(filter(problem.computed, patches))
 
     def _boxes(self, region: Region, axis: int = 0) -> Iterator[tuple[Region, Covered]]:
         """Cut a region into few boxes, in each of which all units have come equally far."""
@@ -75,8 +76,25 @@ class Remainder:
             box = along(range(slabs[0].start, slabs[-1].stop))
             if axis + 1 < len(region):
                 yield from self._boxes(box, axis + 1)
-            else:
-                yield box, progress(slabs[0])[0]
+                continue
+            for part in around_diagonal(box) if self.plan.problem.hermitian else [box]:
+                if self.plan.problem.computed(part):
+                    yield part, progress(slabs[0])[0]
+
+
+def _with_mirror_images(plan: Plan, kept: Mapping[Region, Covered]) -> dict[Region, Covered]:
+    """By the plan's square units: the ranges that are stored for all of one, and all of its mirror image."""
+    elements: dict[Region, Counter[range]] = defaultdict(Counter)
+    for unit, covered in kept.items():
+        elements[cell_of(unit, plan.out.unit, plan.problem.shape)].update(
+            dict.fromkeys(covered, size_of(unit))
+        )
+
+    def complete(square: Region) -> set[range]:
+        return {span for span, count in elements.get(square, {}).items() if count == size_of(square)}
+
+    both = {square: complete(square) & complete(transposed(square)) for square in elements}
+    return {square: tuple(sorted(spans, key=lambda k: k.start)) for square, spans in both.items() if spans}
 
 
 def _gaps(depth: range, covered: Covered) -> Iterator[range]:

@@ -43,6 +43,8 @@ class Search:
             list(Side),
             list(Side) if self.axes > 2 else [Side.A],
         ]
+        if problem.hermitian:  # patches are square, and advance along rows
+            self.ladders[self.axes - 1], self.ladders[-2] = [0], [Side.A]
         self.scores: dict[Point, float] = {}
         self._trials = 0.0
 
@@ -133,6 +135,8 @@ class Search:
         *patch, depth, splits, blocks, readers, writers, kept, aligned = map(
             list.__getitem__, self.ladders, point
         )
+        if self.problem.hermitian:
+            patch[-1] = patch[-2]
         pad, block = subdivide(self.problem, self.kernel.tile, tuple(patch), blocks, Side(aligned))
         splits = max(1, min(splits, ceil_div(self.problem.depth, depth)))
         grain = step = depth * splits

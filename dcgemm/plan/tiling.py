@@ -74,6 +74,12 @@ def pieces(length: int, *extents: int) -> int:
     return full * pieces(extents[0], *extents[1:]) + pieces(rest, *extents[1:])
 
 
+def count(problem: Problem, *extents: Shape) -> int:
+    """How many patches or blocks take work, once the result has been divided by each of these in turn."""
+    *batch, down, across = map(pieces, problem.shape, *extents)
+    return math.prod(batch) * (down * (down + 1) // 2 if problem.hermitian else down * across)
+
+
 @functools.lru_cache(4096)
 def padded(length: int, *extents: int) -> int:
     """The length after dividing by each extent but the last, and padding to a multiple of that."""
@@ -95,8 +101,10 @@ def subdivide(
     for extent in batch:
         parts.append(min(extent, blocks))
         blocks = ceil_div(blocks, parts[-1])
+    if problem.hermitian:  # one pad serves both sides of a patch on the diagonal
+        tile = math.lcm(*tile), math.lcm(*tile)
     down = max(1, min(round(math.sqrt(blocks * m / n)), blocks, ceil_div(m, tile[0])))
-    parts += [down, ceil_div(blocks, down)]
+    parts += [down, down if problem.hermitian else ceil_div(blocks, down)]
 
     pad, block = [], []
     for axis, (extent, count, granule) in enumerate(

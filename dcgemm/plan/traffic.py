@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dcgemm.plan.tiling import Tiling, pieces
 from dcgemm.spec.problem import Layout, Problem
-from dcgemm.spec.region import ceil_div
+from dcgemm.spec.region import ceil_div, whole
 from dcgemm.spec.resources import KernelModel, Side
 
 _ADD_SECONDS = 0.25e-9  # per byte of one array added to another
@@ -43,13 +43,40 @@ class Transfer:
 
 def least_read(problem: Problem, memory: int) -> int:
     """In bytes: the inputs once, or 2·M·N·K/√S elements for a budget of S elements if that is more."""
-    factors = (problem.a, problem.b) if problem.flops else ()
+    factors = (problem.a, problem.b)[: 1 if problem.hermitian else 2] if problem.flops else ()
     once = sum(math.prod(x.shape) * x.itemsize for x in (*factors, problem.c) if x)
-    elements = 2 * math.prod(problem.shape) * problem.depth / math.sqrt(memory / problem.dtype.itemsize)
+    elements = (
+        2
+        * problem.computed(whole(problem.shape))
+        * problem.depth
+        / math.sqrt(memory / problem.dtype.itemsize)
+    )
     return max(once, round(elements * min(problem.a.itemsize, problem.b.itemsize)))
 
 
-def operand_reads(
+def factor_reads(problem: Problem, kernel: KernelModel, tiling: Tiling, workers: int) -> list[Transfer]:
+    if not problem.hermitian:
+        return [_operand_reads(problem, kernel, tiling, side, workers) for side in Side]
+    cuts = [
+        *zip(problem.shape[:-1], tiling.patch, tiling.pad, strict=False),
+        (problem.depth,) * 2 + (tiling.depth,),
+    ]
+    read, side = _one_pass(problem.a, cuts), ceil_div(problem.shape[-1], tiling.patch[-1])
+    # A patch on the diagonal reads one band of A for both its sides, and the others two, unless one is kept.
+    beside = side * (side - 1) // 2
+    bands = (
+        side + beside + (min(beside, (side - 1) * workers) if tiling.step_depth >= problem.depth else beside)
+    )
+    packing = (bands + side) / side * math.prod(problem.a.shape) * kernel.itemsize / kernel.pack_rate
+    passes = bands / side
+    return [
+        Transfer(
+            passes * read.tasks, passes * read.nbytes, passes * read.seconds + packing, passes * read.waiting
+        )
+    ]
+
+
+def _operand_reads(
     problem: Problem, kernel: KernelModel, tiling: Tiling, side: Side, workers: int
 ) -> Transfer:
     """The pads of one operand."""

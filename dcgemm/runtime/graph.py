@@ -11,11 +11,12 @@ from dask.typing import Key
 from dcgemm.plan.assignment import Share
 from dcgemm.plan.planner import Plan
 from dcgemm.plan.tiling import divide
-from dcgemm.runtime import tasks
+from dcgemm.runtime import combining, tasks
 from dcgemm.runtime.folds import Fold
 from dcgemm.runtime.job import Job, Operand
 from dcgemm.runtime.phase import Builder, Instruction, Release, Send, Submit
 from dcgemm.spec.arrays import flops_per_term
+from dcgemm.spec.diagonal import transposed
 from dcgemm.spec.region import Region, intersect, shape_of, size_of, within
 from dcgemm.spec.resources import Side
 from dcgemm.store.sink import Partial
@@ -27,7 +28,7 @@ class GraphBuilder(Builder[Share | Fold]):
     def __init__(self, plan: Plan, job: Job, local: bool) -> None:
         super().__init__()
         self.plan, self.job, self.local = plan, job, local
-        self._pads: dict[tuple[Side, Region], Key] = {}
+        self._pads: dict[tuple[Side | None, Region], Key] = {}
 
     def instructions(self, work: Share | Fold) -> Iterator[Instruction]:
         return self._share(work) if isinstance(work, Share) else self._fold(work)
@@ -38,6 +39,7 @@ class GraphBuilder(Builder[Share | Fold]):
             tiling.blocks_along(axis, span, problem.shape[axis]) for axis, span in enumerate(share.patch)
         ]
         cells = [tuple(zip(*cell, strict=True)) for cell in itertools.product(*along)]  # (pad, block)
+        cells = [(pad, block) for pad, block in cells if problem.computed(block)]
         partial = None if len(share.depth) == problem.depth else share.depth
         if not share.depth:
             for region in self.plan.combine_regions(share.patch):
@@ -48,23 +50,22 @@ class GraphBuilder(Builder[Share | Fold]):
         combines: dict[Region, list[tuple[Region, list[Region]]]] = defaultdict(list)
         users: Counter[Region] = Counter()
         for region in self.plan.combine_regions(share.patch):
+            computed = region if problem.computed(region) else transposed(region)
             touched = (
                 [block for _, block in axis if size_of(intersect((block,), (span,)))]
-                for axis, span in zip(along, region, strict=True)
+                for axis, span in zip(along, computed, strict=True)
             )
-            blocks = list(itertools.product(*touched))
+            blocks = list(filter(problem.computed, itertools.product(*touched)))
             combines[blocks[-1]].append((region, blocks))
             users.update(blocks)
 
         sums: dict[Region, dict[int, Key]] = defaultdict(dict)
         for step in divide(share.depth, tiling.step_depth):
             splits = divide(step, tiling.depth)
-            needed = {
-                (side, (*problem.feeding(side, pad), k)) for pad, _ in cells for side in Side for k in splits
-            }
+            needed = {self._feeding(side, pad, k) for pad, _ in cells for side in Side for k in splits}
             yield from (Release(self._pads.pop(pad)) for pad in self._pads.keys() - needed)
             for pad, block in cells:
-                wanted = size_of(intersect(block, share.patch))
+                wanted = problem.computed(intersect(block, share.patch))
                 for split, k in enumerate(splits):
                     sums[block][split] = yield from self._product(
                         pad, block, wanted, k, sums[block].get(split)
@@ -81,22 +82,32 @@ class GraphBuilder(Builder[Share | Fold]):
         problem = self.plan.problem
         operands: list[Any] = []
         for side in Side:
-            padded = problem.feeding(side, pad)
+            packed_for, region = self._feeding(side, pad, k)
             first_use = not any(span.start for axis, span in enumerate(pad) if not problem.spans(side, axis))
-            key = yield from self._pad(side, (*padded, k), first_use)
-            operands += [TaskRef(key), within(problem.feeding(side, block), padded)]
-        task = self._task("product", tasks.product, *operands, total and TaskRef(total))
+            key = yield from self._pad(
+                packed_for, region, packed_for is None if problem.hermitian else first_use
+            )
+            operands += [TaskRef(key), within(problem.feeding(side, block), region[:-1])]
+        diagonal = block[-2].start - block[-1].start if problem.computed(block) < size_of(block) else None
+        task = self._task("product", tasks.product, *operands, total and TaskRef(total), diagonal)
         nbytes = 0 if total else self.plan.kernel.sum_bytes(shape_of(block))
         yield Submit(task, "product", nbytes, flops_per_term(problem.dtype) * wanted * len(k), total)
         if total:
             yield Release(total)
         return task.key
 
-    def _pad(self, side: Side, region: Region, first_use: bool) -> Generator[Instruction, None, Key]:
+    def _feeding(self, side: Side, pad: Region, k: range) -> tuple[Side | None, Region]:
+        """A pad's side and region. In a patch on a Hermitian product's diagonal, it serves both sides."""
+        row, column = (span.start // self.plan.tiling.patch[-1] for span in pad[-2:])
+        both = self.plan.problem.hermitian and row == column
+        return None if both else side, (*self.plan.problem.feeding(side, pad), k)
+
+    def _pad(self, side: Side | None, region: Region, first_use: bool) -> Generator[Instruction, None, Key]:
         if (side, region) not in self._pads:
-            sent = yield from self._send(self.job.factors[side], region)
+            sent = yield from self._send(self.job.factors[side or Side.A], region)
             task = self._task("pad", tasks.pad, side, region, first_use, *map(TaskRef, sent))
-            yield Submit(task, "pad", self.plan.kernel.packed_bytes(side, shape_of(region)))
+            sides = Side if side is None else [side]
+            yield Submit(task, "pad", sum(self.plan.kernel.packed_bytes(s, shape_of(region)) for s in sides))
             yield from map(Release, sent)
             self._pads[side, region] = task.key
         return self._pads[side, region]
@@ -106,14 +117,16 @@ class GraphBuilder(Builder[Share | Fold]):
     ) -> Iterator[Instruction]:
         sent = [] if partial and partial.start else (yield from self._send(self.job.addend, region))
         refs = List(*(List(*map(TaskRef, keys)) for keys in sums.values()))
-        task = self._task("combine", tasks.combine, region, list(sums), refs, partial, *map(TaskRef, sent))
+        task = self._task(
+            "combine", combining.combine, region, list(sums), refs, partial, *map(TaskRef, sent)
+        )
         returned = self.plan.out.resident and not self.local
         yield Submit(task, "combine", 2 * size_of(region) * self.job.dtype.itemsize * returned)
         yield from map(Release, [*sent, task.key])
 
     def _fold(self, fold: Fold) -> Iterator[Instruction]:
         for region in self.plan.combine_regions(fold.patch):
-            task = self._task("combine", tasks.fold, region, fold.partials, fold.into)
+            task = self._task("combine", combining.fold, region, fold.partials, fold.into)
             yield Submit(task, "combine")
             yield Release(task.key)
 

@@ -56,6 +56,7 @@ class Job:
     sink: Sink
     alpha: complex = 1
     beta: complex = 0
+    uplo: str | None = None  # of a Hermitian product: which of it is written, "L", "U" or "full"
 
     def portable(self) -> "Job":
         """The job for a worker in another process."""

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from dcgemm.spec.arrays import DType, flops_per_term
-from dcgemm.spec.region import Region, Shape, lower_count, size_of, whole
+from dcgemm.spec.diagonal import lower_count
+from dcgemm.spec.region import Region, Shape, size_of, whole
 from dcgemm.spec.resources import Side
 
 Axes = tuple[int | None, ...]

@@ -67,8 +67,14 @@ def cell_index(region: Region, grid: Sequence[int]) -> tuple[int, ...]:
     return tuple(span.start // extent for span, extent in zip(region, grid, strict=True))
 
 
+def cell_of(region: Region, grid: Sequence[int], shape: Shape) -> Region:
+    """All of that cell that lies in an array of this shape."""
+    corner = zip(cell_index(region, grid), grid, shape, strict=True)
+    return tuple(range(length)[at * extent :][:extent] for at, extent, length in corner)
+
+
 def in_cell(region: Region, grid: Sequence[int]) -> Region:
-    """The region, counted from the corner of that cell."""
+    """The region, counted from the corner of its cell."""
     starts = (span.start % extent for span, extent in zip(region, grid, strict=True))
     return tuple(range(start, start + len(span)) for start, span in zip(starts, region, strict=True))
 
@@ -77,18 +83,3 @@ def leading(shape: Shape, most: int) -> Shape:
     """The largest box of at most `most` elements that is contiguous in a C-ordered array of `shape`."""
     inner = itertools.accumulate(reversed(shape), lambda size, length: size * max(length, 1), initial=1)
     return tuple(max(1, min(n, most // size)) for n, size in zip(reversed(shape), inner, strict=False))[::-1]
-
-
-def transposed(region: Region) -> Region:
-    return (*region[:-2], region[-1], region[-2])
-
-
-def lower_count(rows: range, columns: range) -> int:
-    """Of the elements on or below the diagonal."""
-
-    def from_corner(m: int, n: int) -> int:
-        side = min(m, n)
-        return side * (side + 1) // 2 + (m - side) * side
-
-    inside = from_corner(rows.stop, columns.stop) - from_corner(rows.start, columns.stop)
-    return inside - from_corner(rows.stop, columns.start) + from_corner(rows.start, columns.start)

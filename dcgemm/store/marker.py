@@ -1,7 +1,7 @@
 """The marker that lies with an output while it is unfinished. See docs/formats.md."""
 
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 
 from dcgemm.errors import OutputExistsError
 from dcgemm.store.faults import storage_errors
@@ -21,6 +21,7 @@ class Marker:
     depth: int  # K
     updating: bool = False
     copying: bool = False  # an update is complete, and is being copied over the old values
+    sums: str = "K"  # what the range of a partial sum stands for
 
     def write(self, lease: Lease) -> None:
         lease.put_json(MARKER, {"format": FORMAT, **asdict(self)}, durable=self.updating)
@@ -37,7 +38,7 @@ def read_marker(location: Location) -> Marker | None:
             f"{location} holds an unfinished run in format {document['format']!r}, which this version "
             "of dcgemm does not know. Finish it with a newer one"
         )
-    known = {field.name: document.get(field.name) for field in fields(Marker)}
-    if None in known.values() or not re.fullmatch("[0-9a-f]+", str(document["run"])):
+    known = {field.name: document.get(field.name, field.default) for field in fields(Marker)}
+    if MISSING in known.values() or not re.fullmatch("[0-9a-f]+", str(document["run"])):
         return Marker("", {}, {}, 0)  # torn by a power cut, but it still marks an unfinished output
-    return Marker(**{name: document[name] for name in known})
+    return Marker(**known)

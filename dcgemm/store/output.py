@@ -33,6 +33,7 @@ class Contents:
     coordinates: Coordinates
     call: Callable[[], Json] = dict  # its record, which lists the operands' chunks and so is made when needed
     depth: int = 0
+    sums: str = "K"  # what the range of a partial sum stands for
 
 
 class Run(Protocol):

@@ -81,9 +81,12 @@ class StoredOutput(ABC):
     @contextlib.contextmanager
     def writing(self, contents: Contents, chunks: Shape) -> Iterator[Run]:
         units, record = self._format(contents, chunks), self._call(contents)
-        marker = self._resumed or Marker(
-            secrets.token_hex(8), record, metadata_document(units.array), contents.depth, self.updating
-        )
+        marker = self._resumed
+        if not marker or (marker.sums != contents.sums and not marker.copying):
+            document = metadata_document(units.array)
+            marker = Marker(
+                secrets.token_hex(8), record, document, contents.depth, self.updating, sums=contents.sums
+            )
         with tenure.held(self.location) as held:
             with storage_errors(f"out: creating {self.location}"):
                 self._check_fits(contents)  # again: workers may have taken long

@@ -103,6 +103,15 @@ class CudaBackend:
         with borrowed_lane() as lane, lane.stream:
             return self.pad(lane.upload(shape, self.dtype, pieces, conjugate, allocate), allocate)
 
+    def pack_both(
+        self, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> tuple[DeviceBlock, DeviceBlock]:
+        with borrowed_lane() as lane, lane.stream:
+            values = lane.upload(shape, self.dtype, pieces, conjugate, allocate)
+            dense = values if values.flags.c_contiguous else values.mT
+            twin = cupy.conjugate(dense, out=allocate(dense.shape, self.dtype))
+            return self.pad(values, allocate), self.pad(twin if dense is values else twin.mT, allocate)
+
     def multiply(
         self,
         a: DeviceBlock,
@@ -111,6 +120,7 @@ class CudaBackend:
         allocate: Allocate,
         cancellation: Cancellation,
         counts: Counter[str] | None = None,
+        diagonal: int | None = None,
     ) -> DeviceSum:
         result = self.new_sum(a, b, allocate)  # may wait for memory, so before the lock
         if cancellation.is_set():

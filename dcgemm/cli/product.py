@@ -1,13 +1,13 @@
-"""`dcgemm gemm`"""
+"""`dcgemm gemm`, `herk`, `hemm` and `symm`"""
 
 from typing import Any
 
+import dcgemm
 from dcgemm.cli.printing import show
-from dcgemm.ops.gemm import gemm
 
 
-def run(out: str, as_json: bool, **arguments: Any) -> None:
-    result = gemm(out=out, **arguments)
+def run(operation: str, out: str, as_json: bool, **arguments: Any) -> None:
+    result = getattr(dcgemm, operation)(out=out, **arguments)
     if result.report is None:
         show(as_json, result.plan.to_dict(), str(result.plan))
     else:

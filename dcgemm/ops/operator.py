@@ -1,0 +1,76 @@
+"""A stored matrix as a SciPy `LinearOperator`."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.ops.dtypes import result_dtype
+from dcgemm.ops.gemm import gemm
+from dcgemm.ops.hemm import hemm
+from dcgemm.ops.operands import open_input
+from dcgemm.ops.result import Result
+from dcgemm.ops.session import executor_for
+from dcgemm.runtime.shelves import Shelved, Shelves
+from dcgemm.spec.options import Options
+
+_OF_ONE_CALL = "chunks", "shards", "compressors", "dims", "attrs", "overwrite", "run_id", "dry_run"
+
+
+def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any) -> Any:
+    """A `scipy.sparse.linalg.LinearOperator` whose products run out of core, for `cg`, `eigsh` and the like.
+
+    With `hermitian`, only the triangle `uplo` is read. The workers keep as much of the matrix between
+    products as `memory` allows, until the operator is dropped. The options are those of `gemm`.
+    """
+    try:
+        from scipy.sparse.linalg import LinearOperator
+    except ImportError:
+        raise InputValueError("dcgemm.operator needs SciPy. Install dcgemm's `scipy` extra") from None
+    parsed = Options.parse(options)
+    if given := [name for name in _OF_ONE_CALL if getattr(parsed, name)]:
+        raise InputValueError(f"{given[0]} concerns an output, and an operator has none")
+    matrix = open_input("a", a, parsed, None)
+    if matrix.staging:
+        raise InputTypeError("a is a Dask array, which each product would compute again. Store it first")
+    if len(matrix.shape) != 2:
+        raise InputValueError(f"a has shape {matrix.shape}, but an operator needs one matrix")
+    dtype = result_dtype([matrix.stored.dtype], [], parsed.dtype)
+
+    with contextlib.ExitStack() as stack:
+        executor = stack.enter_context(executor_for([matrix], parsed))
+        client, budget = executor.roster.client, executor.fleet.memory
+        options = {"progress": False} | options | {"client": client, "threads": None}
+        forward = partial(hemm, uplo=uplo, **options) if hermitian else partial(gemm, **options)
+        backward = forward if hermitian else partial(gemm, op_a="C", **options)
+
+        resident = matrix.stored.layout.resident
+        trial = partial(forward, matrix, np.zeros(matrix.shape[1], dtype), dry_run=True)
+        streaming = _least_that_works(trial, [budget] if resident else [budget // 4, budget // 2, budget])
+        shelves = Shelves(client, budget - streaming)
+        if not resident:
+            shelved = Shelved("a", matrix.stored, shelves.token, matrix.fingerprint())
+            matrix = replace(matrix, stored=shelved)
+
+        def apply(product: Callable[..., Result], x: Any) -> Any:
+            shelves.put_up(executor.roster.working())
+            return product(matrix, np.asarray(x), memory=streaming).array
+
+        times, adjoint_times = partial(apply, forward), partial(apply, backward)
+        made = LinearOperator(matrix.shape, times, adjoint_times, times, dtype, adjoint_times)
+        weakref.finalize(shelves, stack.pop_all().close)
+    return made
+
+
+def _least_that_works(trial: Callable[..., Result], budgets: list[int]) -> int:
+    for budget in budgets[:-1]:
+        with contextlib.suppress(InputValueError):
+            trial(memory=budget)
+            return budget
+    trial(memory=budgets[-1])
+    return budgets[-1]

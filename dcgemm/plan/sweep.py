@@ -1,0 +1,111 @@
+"""Plans a mirrored matrix times a few vectors, in one pass over the stored triangle.
+
+Such a product is bound by reading. So each stored piece serves its own place and its mirror image at once,
+and adds to a sum as long as the whole result. A range of K then stands for those rows of the stored triangle.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from dcgemm.plan.assignment import Share, Turn
+from dcgemm.plan.cost import Cost
+from dcgemm.plan.memory import PARTIALS_HELD, Footprint
+from dcgemm.plan.planner import Plan
+from dcgemm.plan.tiling import Tiling
+from dcgemm.spec.problem import Layout, Problem
+from dcgemm.spec.region import Shape, ceil_div
+from dcgemm.spec.resources import Fleet, KernelModel, Side
+
+MOST_VECTORS = 8
+_LEAST_LENGTH = 1024  # a smaller matrix is read once in any case
+_SHARE_SECONDS = 0.02, 5.0  # the least that repays its tasks, and the most that a failure should cost
+_SHARES_PER_SLOT = 2
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(Plan):
+    side: Side  # of the matrix
+    lower: bool  # which triangle of it is stored
+    shares: int  # of each matrix
+
+    @property
+    def sums(self) -> str:
+        return "rows of the triangle"
+
+    def turns(self) -> Iterator[Turn]:
+        """Shares of about equal area, cut between chunks."""
+        length, grain, workers = self.problem.depth, self.tiling.grain, len(self.fleet.slots)
+        edges = range(0, length + grain, grain)
+        cuts = {
+            bisect.bisect_left(
+                edges, share / self.shares, key=lambda edge: self.area(range(min(edge, length)))
+            )
+            for share in range(self.shares + 1)
+        }
+        spans = [range(length)[edges[a] : edges[b]] for a, b in itertools.pairwise(sorted(cuts))]
+        waves = ceil_div(len(spans) * self.patches, workers)
+        shares = (Share(patch, span) for patch in self.tiling.patches(self.problem.shape) for span in spans)
+        for number, share in enumerate(shares):
+            wave, worker = divmod(number, workers)
+            yield Turn(share, worker, wave / waves, (wave + 1) / waves)
+
+    def area(self, rows: range) -> float:
+        """Their share of the triangle."""
+        start, stop = (edge / self.problem.depth for edge in (rows.start, rows.stop))
+        return stop**2 - start**2 if self.lower else (1 - start) ** 2 - (1 - stop) ** 2
+
+
+def plan_sweep(
+    problem: Problem,
+    side: Side,
+    lower: bool,
+    out: Callable[[Shape], Layout],
+    kernel: KernelModel,
+    fleet: Fleet,
+    held: int,
+) -> tuple[Sweep, Shape] | None:
+    """A plan and the output's chunks. None if the product is not of this kind, or its sums do not fit."""
+    matrix, vectors = problem.operand(side), problem.operand(Side(1 - side))
+    length, count, matrices = problem.depth, vectors.shape[-2], math.prod(problem.shape[:-2])
+    if length < _LEAST_LENGTH or not 0 < count <= MOST_VECTORS or not matrices:
+        return None
+    if (matrix.resident and fleet.remote) or math.prod(matrix.unit[:-2]) > 1:  # sent, or decoded, many times
+        return None
+    chunks = (*[1] * (len(problem.shape) - 2), *problem.shape[-2:])
+    layout = out(chunks)
+    if math.prod(layout.unit[:-2]) > 1:
+        return None
+
+    size = length * count * problem.dtype.itemsize
+    addend = size + problem.c.scratch if problem.c else 0
+    for readers in range(max(fleet.slots), 0, -1):
+        # The vectors, which may have to be sent, and a sum, for each share in hand.
+        window = (readers + 1) * size * (6 if fleet.remote else 2)
+        scratch = readers * max(matrix.scratch, vectors.scratch) + layout.scratch + addend
+        memory = Footprint(window, 0, scratch + (readers + PARTIALS_HELD) * size * layout.resident)
+        if memory.total + held <= fleet.memory:
+            break
+    else:
+        return None
+
+    grain = max(matrix.unit[-2], 256) if matrix.exact else matrix.unit[-2]
+    stored = matrices * length * min(length, (length + grain) // 2) * matrix.itemsize
+    work = stored * (matrix.byte_seconds + 1 / kernel.pack_rate) + problem.flops / kernel.flop_rate
+    shortest, longest = _SHARE_SECONDS
+    wanted = max(min(_SHARES_PER_SLOT * sum(fleet.slots), work / shortest), work / longest)
+    shares = max(1, min(round(wanted / matrices), ceil_div(length, grain)))
+    tiling = Tiling(chunks, chunks, chunks, length, readers, grain, side, readers, writers=1)
+    cost = Cost(
+        shares=shares * matrices,
+        blocks=matrices,
+        tasks=matrices * (2 * shares + 2),
+        bytes_read=stored + math.prod(vectors.shape) * vectors.itemsize,
+        bytes_written=math.prod(layout.shape) * layout.itemsize,
+        work=work,
+        steady=work / min(readers * len(fleet.slots), shares * matrices),
+    )
+    budget = Fleet(fleet.slots, fleet.memory - held, fleet.remote)
+    return Sweep(problem, layout, kernel, budget, tiling, memory, cost, held, side, lower, shares), chunks
