@@ -27,8 +27,8 @@ from tests.oracle import TYPES, assert_product, random
 BYTE = np.dtype(np.uint8)
 
 
-def cpu(dtype, target, tile=None):
-    return CpuBackend(np.dtype(dtype), target, tile or standard_tile(target, np.dtype(dtype)))
+def cpu(dtype, target, tile=None, method="4m"):
+    return CpuBackend(np.dtype(dtype), target, tile or standard_tile(target, np.dtype(dtype), method), method)
 
 
 # LLVM splits vectors that are too wide for the host, so every tile runs everywhere.
@@ -44,6 +44,8 @@ BACKENDS = {
     "scalar-complex128": cpu("complex128", AVX512, Tile(1, 1, 1)),
     "thin-transposed-complex64": cpu("complex64", AVX512, Tile(1, 2, 16, transposed=True)),
     "transposed-float64": cpu("float64", AVX2, Tile(6, 2, 4, transposed=True)),
+    "3m-complex64": cpu("complex64", host_target(), method="3m"),
+    "3m-transposed-complex128": cpu("complex128", AVX512, Tile(6, 4, 8, transposed=True), "3m"),
 }
 
 
@@ -324,10 +326,21 @@ def test_a_product_releases_the_gil_and_can_be_cancelled_halfway():
 
 @pytest.mark.parametrize("target", [AVX512, AVX2, NEON, SSE2], ids=lambda target: target.name)
 def test_chosen_tiles_fit_the_registers(target):
-    for dtype, m, n in itertools.product(map(np.dtype, TYPES), (1, 5, 24, 4096), (1, 5, 24, 4096)):
-        tile = choose_tile(target, dtype, 1000, m, n, 4096)
-        assert tile.registers(planes_of(dtype)) <= target.registers
+    sizes = (1, 5, 24, 4096)
+    for dtype, m, n, method in itertools.product(map(np.dtype, TYPES), sizes, sizes, ("4m", "3m")):
+        tile = choose_tile(target, dtype, 1000, m, n, 4096, method)
+        assert tile.registers(planes_of(dtype, method)) <= target.registers
         assert tile.lanes * dtype.itemsize <= target.vector_bytes * planes_of(dtype)
+
+
+@pytest.mark.parametrize("dtype", map(np.dtype, TYPES), ids=str)
+def test_only_complex_types_have_a_3m(dtype):
+    four, three = (CpuBackend.for_shape(dtype, AVX2, 1, 2048, 2048, 2048, method) for method in ("4m", "3m"))
+    if dtype.kind == "c":
+        assert three.model.name == "3M on AVX2"
+        assert three.model.flop_rate > four.model.flop_rate
+    else:
+        assert three == four
 
 
 FRESH_PROCESS = """

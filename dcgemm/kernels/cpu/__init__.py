@@ -1,1 +1,1 @@
-"""The CPU back end: 4M kernels that Numba generates for the host."""
+"""The CPU back end: kernels that Numba generates for the host."""

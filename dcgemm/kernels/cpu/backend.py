@@ -49,26 +49,39 @@ class PaddedSum:
         return self.data.nbytes
 
 
+class ThreePlaneModel(KernelModel):
+    """3M packs three reals for each complex number, and sums two."""
+
+    def packed_bytes(self, side: Side, shape: Shape) -> int:
+        return super().packed_bytes(side, shape) * 3 // 2
+
+
 @dataclass(frozen=True)
 class CpuBackend:
     dtype: DType
     target: Target
     tile: Tile
+    method: str = "4m"
 
     space = None
 
     @classmethod
-    def for_shape(cls, dtype: DType, target: Target, batch: int, m: int, n: int, k: int) -> "CpuBackend":
-        return cls(dtype, target, choose_tile(target, dtype, batch, m, n, k))
+    def for_shape(
+        cls, dtype: DType, target: Target, batch: int, m: int, n: int, k: int, method: str = "4m"
+    ) -> "CpuBackend":
+        method = method if dtype.kind == "c" else "4m"
+        return cls(dtype, target, choose_tile(target, dtype, batch, m, n, k, method), method)
+
+    @property
+    def planes(self) -> int:
+        return planes_of(self.dtype, self.method)
 
     @functools.cached_property
     def model(self) -> KernelModel:
         tile = self.tile
-        flops_per_cycle = (
-            flops_per_term(self.dtype) * tile.rows * tile.columns / tile.cycles(planes_of(self.dtype))
-        )
-        return KernelModel(
-            f"4M on {self.target.name}",
+        flops_per_cycle = flops_per_term(self.dtype) * tile.rows * tile.columns / tile.cycles(self.planes)
+        return (ThreePlaneModel if self.planes == 3 else KernelModel)(
+            f"{self.method.upper()} on {self.target.name}",
             tile.shape,
             self.dtype.itemsize,
             flop_rate=flops_per_cycle * self.target.clock,
@@ -78,9 +91,9 @@ class CpuBackend:
         )
 
     def prepare(self) -> None:
-        product_kernel(self.tile, self.dtype)
+        product_kernel(self.tile, self.dtype, self.planes)
         for width in self.tile.shape:
-            pack_kernel(width, self.dtype)
+            pack_kernel(width, self.dtype, self.planes)
 
     def pack(
         self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
@@ -111,7 +124,7 @@ class CpuBackend:
         left, right = (np.broadcast_to(x.data, batch + x.data.shape[-4:]) for x in (a, b))
         new = allocate((*batch, left.shape[-3] * a.width, right.shape[-3] * b.width), self.dtype)
         old = new if total is None else total.data
-        kernel = product_kernel(self.tile, self.dtype)
+        kernel = product_kernel(self.tile, self.dtype, self.planes)
         for stack in stacks(batch):
             arrays = left[stack], right[stack], old[stack], new[stack]
             kernel(
@@ -136,7 +149,10 @@ class CpuBackend:
         for region, values in self._converted(pieces):
             rows, steps = region[-2:]
             for block, conjugate in zip(blocks, conjugates.values(), strict=True):
-                kernel, target = pack_kernel(block.width, self.dtype), block.data[index(region[:-2])]
+                kernel, target = (
+                    pack_kernel(block.width, self.dtype, self.planes),
+                    block.data[index(region[:-2])],
+                )
                 padding = -block.rows % block.width if rows.stop == block.rows else 0
                 for stack in stacks(values.shape[:-2]):
                     kernel(values[stack], target[stack], rows.start, steps.start, padding, conjugate)
@@ -146,7 +162,7 @@ class CpuBackend:
         *batch, rows, depth = shape
         width = self.tile.shape[side]
         depth_panels, panel_depth = self.model.depth_panels(depth)
-        layout = (*batch, depth_panels, ceil_div(rows, width), panel_depth, planes_of(self.dtype) * width)
+        layout = (*batch, depth_panels, ceil_div(rows, width), panel_depth, self.planes * width)
         return Panels(allocate(layout, np.finfo(self.dtype).dtype), width, rows, depth)
 
     def _converted(self, pieces: Iterable[Piece]) -> Iterator[Piece]:

@@ -2,6 +2,7 @@
 
 A packed block is an array of reals, (batch, panel of K, panel of rows, step along K, plane × row).
 One step holds the real parts of a panel's `width` rows, then their imaginary parts.
+3M adds their sums as a third plane. It takes one plane at a time, so its panels hold (plane, step, row).
 The last panel is padded with copies of the last row, whose products are cropped in the end.
 """
 
@@ -15,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dcgemm.kernels.cpu.jit import Kernel, compile_variant, strided
-from dcgemm.kernels.cpu.tile import planes_of
+from dcgemm.kernels.cpu.tile import passes_of, planes_of
 from dcgemm.spec.arrays import Array, DType
 
 # With K strided, this many steps are read side by side: few enough streams for the prefetcher,
@@ -27,15 +28,15 @@ def _type_copy_rows(
     _: Any, count: Any, adjacent: Any, width: Any, planes: Any, real_bytes: Any, operands: Any
 ) -> Any:
     """Copy `count` rows of a panel, a step at a time: load their elements, and store them as planes."""
-    rows, parts, size = count.literal_value, planes.literal_value, real_bytes.literal_value
-    plane_bytes = width.literal_value * size
+    rows, parts, size = count.literal_value, min(planes.literal_value, 2), real_bytes.literal_value
+    step_bytes = width.literal_value * size * planes.literal_value // passes_of(planes.literal_value)
     i32, i64 = ir.IntType(32), ir.IntType(64)
     real = ir.FloatType() if size == 4 else ir.DoubleType()
     elements = ir.VectorType(real, rows * parts)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[Any]) -> None:
         unpacked = cgutils.unpack_tuple(builder, arguments[-1])
-        source, row_stride, last_row, step_stride, steps, target, conjugate = unpacked
+        source, row_stride, last_row, step_stride, steps, target, plane_stride, conjugate = unpacked
 
         def moved(address: Any, index: Any, stride: Any) -> Any:
             return builder.add(address, builder.mul(index, stride))
@@ -54,11 +55,16 @@ def _type_copy_rows(
                     vector = builder.insert_element(vector, value, i32(row * words + part))
             return builder.bitcast(vector, elements)
 
-        def store(values: Any, order: list[int], address: Any, streamed: bool) -> None:
-            picked = builder.shuffle_vector(values, values, ir.VectorType(i32, len(order))(order))
-            pointer = builder.inttoptr(address, picked.type.as_pointer())
-            stored = builder.store(picked, pointer, align=16 if streamed else 1)
+        def pick(values: Any, order: list[int]) -> Any:
+            return builder.shuffle_vector(values, values, ir.VectorType(i32, len(order))(order))
+
+        def store(values: Any, address: Any) -> None:
+            streamed = rows == width.literal_value and values.type.count * size % 16 == 0
+            pointer = builder.inttoptr(address, values.type.as_pointer())
+            stored = builder.store(values, pointer, align=16 if streamed else 1)
             if streamed:
+                # Past the cache, at up to three times the speed: a block is far larger, and another task
+                # reads it. Taking the GIL on return is the fence that such stores need.
                 stored.set_metadata("nontemporal", builder.module.add_metadata([i32(1)]))
 
         flip = builder.icmp_unsigned("!=", conjugate, i64(0))
@@ -67,14 +73,15 @@ def _type_copy_rows(
         with cgutils.for_range(builder, steps) as loop:
             step = moved(source, loop.index, step_stride)
             values = builder.fmul(load(step, elements) if adjacent.literal_value else gather(step), signs)
-            place = moved(target, loop.index, i64(parts * plane_bytes))
-            if rows == width.literal_value and parts * plane_bytes % 16 == 0:
-                # Past the cache, at up to three times the speed: a block is far larger, and another task
-                # reads it. Taking the GIL on return is the fence that such stores need.
-                store(values, [lane for order in orders for lane in order], place, streamed=True)
+            place = moved(target, loop.index, i64(step_bytes))
+            if rows == width.literal_value and planes.literal_value == 2:
+                store(pick(values, orders[0] + orders[1]), place)
             else:
-                for part, order in enumerate(orders):
-                    store(values, order, moved(place, i64(part), i64(plane_bytes)), streamed=False)
+                split = [pick(values, order) for order in orders]
+                if planes.literal_value == 3:
+                    split.append(builder.fadd(*split))
+                for plane, numbers in enumerate(split):
+                    store(numbers, moved(place, i64(plane), plane_stride))
 
     return types.void(count, adjacent, width, planes, real_bytes, operands), emit
 
@@ -83,17 +90,18 @@ _copy_rows = intrinsic(prefer_literal=True)(_type_copy_rows)
 
 
 @functools.cache
-def pack_kernel(width: int, dtype: DType) -> Kernel:
+def pack_kernel(width: int, dtype: DType, planes: int) -> Kernel:
     """Compile the copy of a (batch, rows, K) piece, and `padding` more rows, into a packed block."""
-    planes = planes_of(dtype)
-    real_bytes = dtype.itemsize // planes
+    size, passes = dtype.itemsize, passes_of(planes)
+    real_bytes = size // planes_of(dtype)
 
     def pack(
         piece: Array, packed: Array, first_row: int, first_step: int, padding: int, conjugate: int
     ) -> None:
         batches, rows, depth = piece.shape
         _, row_stride, step_stride = piece.strides
-        panel_depth, step_bytes = packed.shape[3], width * planes * real_bytes
+        panel_depth, step_bytes = packed.shape[3], width * real_bytes * planes // passes
+        plane_stride = width * real_bytes * (panel_depth if passes > 1 else 1)
         most_steps = _STEPS_AT_ONCE if abs(row_stride) < abs(step_stride) and rows > width else depth
         for batch in range(batches):
             k = 0
@@ -106,11 +114,20 @@ def pack_kernel(width: int, dtype: DType) -> Kernel:
                 while row < rows + padding:
                     start = source + min(row, rows - 1) * row_stride
                     place = target + panel * packed.strides[2] + at * step_bytes + lane * real_bytes
-                    operands = start, row_stride, rows - 1 - row, step_stride, steps, place, conjugate
+                    operands = (
+                        start,
+                        row_stride,
+                        rows - 1 - row,
+                        step_stride,
+                        steps,
+                        place,
+                        plane_stride,
+                        conjugate,
+                    )
                     count = 1 if lane or row + width > rows + padding else width
                     if count < width:  # the panel is shared with another piece
                         _copy_rows(1, 1, width, planes, real_bytes, operands)
-                    elif row_stride == planes * real_bytes and row + width <= rows:
+                    elif row_stride == size and row + width <= rows:
                         _copy_rows(width, 1, width, planes, real_bytes, operands)
                     else:
                         _copy_rows(width, 0, width, planes, real_bytes, operands)

@@ -1,6 +1,7 @@
-"""The product kernel: a 4M micro-kernel, emitted as LLVM vectors, inside cache-blocking loops.
+"""The product kernel: a micro-kernel, emitted as LLVM vectors, inside cache-blocking loops.
 
-    Cr += Ar·Br − Ai·Bi        Ci += Ar·Bi + Ai·Br
+    4M:  Cr += Ar·Br − Ai·Bi        Ci += Ar·Bi + Ai·Br
+    3M:  Cr += Ar·Br − Ai·Bi        Ci += (Ar + Ai)·(Br + Bi) − Ar·Br − Ai·Bi
 
 Operands are packed as `pack.py` describes. C is a plain row-major matrix, padded to whole tiles.
 Plain Numba loops reach neither the full vector width nor a tile that stays in registers.
@@ -16,10 +17,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dcgemm.kernels.cpu.jit import Kernel, compile_variant, strided
-from dcgemm.kernels.cpu.tile import Tile, planes_of
+from dcgemm.kernels.cpu.tile import Tile, passes_of, planes_of
 from dcgemm.spec.arrays import Array, DType
 
 Value = Any  # of LLVM IR
+Sums = list[list[list[Value]]]  # [row][vector][plane]: stack slots, which LLVM turns into registers
 
 _UNROLL = 4
 _CACHE_LINE = 64
@@ -31,17 +33,21 @@ class _MicroKernel:
 
     def __init__(self, builder: ir.IRBuilder, tile: Tile, planes: int, real_bytes: int) -> None:
         self.builder, self.tile, self.planes, self.real_bytes = builder, tile, planes, real_bytes
+        self.parts = min(planes, 2)  # of an element of C
         self.real = ir.FloatType() if real_bytes == 4 else ir.DoubleType()
         self.vector = ir.VectorType(self.real, tile.lanes)
         self.vector_bytes = tile.lanes * real_bytes
-        # Stack slots, which LLVM turns into registers: sums[row][vector][plane].
-        self.sums = [
-            [[self._zeroed_slot() for _ in range(planes)] for _ in range(tile.vectors)]
-            for _ in range(tile.rows)
-        ]
 
     def emit(
-        self, depth: Value, a: Value, b: Value, old: Value, new: Value, stride: Value, ahead: Value
+        self,
+        depth: Value,
+        panel_depth: Value,
+        a: Value,
+        b: Value,
+        old: Value,
+        new: Value,
+        stride: Value,
+        ahead: Value,
     ) -> None:
         builder = self.builder
         a, b, old_tile, new, ahead = (builder.inttoptr(x, _I8.as_pointer()) for x in (a, b, old, new, ahead))
@@ -50,52 +56,67 @@ class _MicroKernel:
         with builder.if_then(builder.and_(has_old, builder.icmp_unsigned("!=", old_tile, new))):
             self._prefetch_tile(old_tile, stride)
 
-        unrolled = builder.and_(depth, _I64(-_UNROLL))
-        with cgutils.for_range_slice(builder, _I64(0), unrolled, _I64(_UNROLL)) as (k, _):
-            self._prefetch(self._advance(ahead, k, _CACHE_LINE // _UNROLL), locality=2)
-            self._steps(a, b, k, _UNROLL)
-        with cgutils.for_range_slice(builder, unrolled, depth, _I64(1)) as (k, _):
-            self._steps(a, b, k, 1)
+        sums = self._zeroed_sums()
+        passes = passes_of(self.planes)
+        for plane in range(passes):
+            taken = [[slots[plane::passes] for slots in row] for row in sums]
+            self._pass(taken, depth, a, b, ahead)
+            a = self._advance(a, panel_depth, self.tile.rows * self.real_bytes)
+            b = self._advance(b, panel_depth, self.tile.vectors * self.vector_bytes)
+            ahead = self._advance(ahead, depth, _CACHE_LINE // _UNROLL)
 
         with builder.if_else(has_old) as (add, assign):
             with add:
-                self._store_tile(old_tile, new, stride)
+                self._store_tile(sums, old_tile, new, stride)
             with assign:
-                self._store_tile(None, new, stride)
+                self._store_tile(sums, None, new, stride)
 
-    def _steps(self, a: Value, b: Value, k: Value, count: int) -> None:
+    def _pass(self, sums: Sums, depth: Value, a: Value, b: Value, ahead: Value) -> None:
+        unrolled = self.builder.and_(depth, _I64(-_UNROLL))
+        with cgutils.for_range_slice(self.builder, _I64(0), unrolled, _I64(_UNROLL)) as (k, _):
+            self._prefetch(self._advance(ahead, k, _CACHE_LINE // _UNROLL), locality=2)
+            self._steps(sums, a, b, k, _UNROLL)
+        with cgutils.for_range_slice(self.builder, unrolled, depth, _I64(1)) as (k, _):
+            self._steps(sums, a, b, k, 1)
+
+    def _steps(self, sums: Sums, a: Value, b: Value, k: Value, count: int) -> None:
         """`count` rank-one updates, from step `k` on."""
         a_plane, b_plane = self.tile.rows * self.real_bytes, self.tile.vectors * self.vector_bytes
-        a, b = self._advance(a, k, self.planes * a_plane), self._advance(b, k, self.planes * b_plane)
+        at_once = len(sums[0][0])
+        a, b = self._advance(a, k, at_once * a_plane), self._advance(b, k, at_once * b_plane)
         for step in range(count):
-            planes = range(step * self.planes, (step + 1) * self.planes)
+            planes = range(step * at_once, (step + 1) * at_once)
             columns = [
                 [self._load(b, p * b_plane + v * self.vector_bytes, self.vector) for p in planes]
                 for v in range(self.tile.vectors)
             ]
-            for row, row_sums in enumerate(self.sums):
+            for row, row_sums in enumerate(sums):
                 x = [
                     self._broadcast(self._load(a, p * a_plane + row * self.real_bytes, self.real))
                     for p in planes
                 ]
-                for sums, y in zip(row_sums, columns, strict=True):
-                    for total, part in zip(sums, y, strict=True):
+                for slots, y in zip(row_sums, columns, strict=True):
+                    for total, part in zip(slots, y, strict=True):
                         self._accumulate(total, x[0], part)
                 if self.planes == 2:
                     for (real, imaginary), y in zip(row_sums, columns, strict=True):
                         self._accumulate(real, self.builder.fneg(x[1]), y[1])
                         self._accumulate(imaginary, x[1], y[0])
 
-    def _store_tile(self, old: Value | None, new: Value, stride: Value) -> None:
+    def _store_tile(self, sums: Sums, old: Value | None, new: Value, stride: Value) -> None:
         """new = old + sums. Each panel is summed from zero, which keeps the rounding error small."""
         builder, lanes = self.builder, self.tile.lanes
-        interleave = self._mask(
-            [plane * lanes + lane for lane in range(lanes) for plane in range(self.planes)]
-        )
-        for row, row_sums in enumerate(self.sums):
-            for v, sums in enumerate(row_sums):
-                offset = v * self.planes * self.vector_bytes
-                value = builder.shuffle_vector(builder.load(sums[0]), builder.load(sums[-1]), interleave)
+        interleave = self._mask([part * lanes + lane for lane in range(lanes) for part in range(self.parts)])
+        for row, row_sums in enumerate(sums):
+            for v, slots in enumerate(row_sums):
+                offset, parts = v * self.parts * self.vector_bytes, [builder.load(slot) for slot in slots]
+                if self.planes == 3:
+                    reals, imaginaries, both = parts
+                    parts = [
+                        builder.fsub(reals, imaginaries),
+                        builder.fsub(builder.fsub(both, reals), imaginaries),
+                    ]
+                value = builder.shuffle_vector(parts[0], parts[-1], interleave)
                 if old is not None:
                     value = builder.fadd(
                         value, self._load(self._advance(old, stride, row), offset, value.type)
@@ -105,7 +126,7 @@ class _MicroKernel:
 
     def _prefetch_tile(self, tile: Value, stride: Value) -> None:
         for row in range(self.tile.rows):
-            for offset in range(0, self.tile.vectors * self.planes * self.vector_bytes, _CACHE_LINE):
+            for offset in range(0, self.tile.vectors * self.parts * self.vector_bytes, _CACHE_LINE):
                 self._prefetch(self._pointer(self._advance(tile, stride, row), offset, _I8), locality=2)
 
     def _accumulate(self, total: Value, x: Value, y: Value) -> None:
@@ -126,8 +147,12 @@ class _MicroKernel:
         first = self.builder.insert_element(self.vector(ir.Undefined), scalar, _I32(0))
         return self.builder.shuffle_vector(first, first, self._mask([0] * self.tile.lanes))
 
-    def _zeroed_slot(self) -> Value:
-        return cgutils.alloca_once_value(self.builder, self.vector(None))
+    def _zeroed_sums(self) -> Sums:
+        slot = functools.partial(cgutils.alloca_once_value, self.builder, self.vector(None))
+        return [
+            [[slot() for _ in range(self.planes)] for _ in range(self.tile.vectors)]
+            for _ in range(self.tile.rows)
+        ]
 
     def _advance(self, pointer: Value, count: Value, step: int) -> Value:
         return self.builder.gep(pointer, [self.builder.mul(count, _I64(step))])
@@ -159,10 +184,10 @@ _multiply_tile = intrinsic(prefer_literal=True)(_type_multiply_tile)
 
 
 @functools.cache
-def product_kernel(tile: Tile, dtype: DType) -> Kernel:
+def product_kernel(tile: Tile, dtype: DType, planes: int) -> Kernel:
     """Compile `new = old + a·b`, for the tiles that meet the band lowest ≤ column − row ≤ highest."""
-    rows, vectors, lanes, planes = tile.rows, tile.vectors, tile.lanes, planes_of(dtype)
-    columns, real_bytes = tile.columns, dtype.itemsize // planes
+    rows, vectors, lanes, columns = tile.rows, tile.vectors, tile.lanes, tile.columns
+    real_bytes, tile_bytes = dtype.itemsize // planes_of(dtype), columns * dtype.itemsize
 
     def product(
         a: Array,
@@ -179,9 +204,9 @@ def product_kernel(tile: Tile, dtype: DType) -> Kernel:
         batches, depth_panels, a_panels, panel_depth, _ = a.shape
         b_panels, stride = b.shape[2], new.strides[1]
         a_bytes, b_bytes = a.strides[2], b.strides[2]
-        tile_bytes = columns * planes * real_bytes
         # A group of B's panels stays in L2 while all of A's stream past it.
-        groups = -(-b_panels // max(1, cache_bytes // b_bytes))
+        # 3M's third plane is not counted: narrower groups cost more, in passes over A, than they save.
+        groups = -(-b_panels // max(1, cache_bytes // (panel_depth * tile_bytes)))
         group = -(-b_panels // groups)
         for batch in range(batches):
             old_at = np.intp(old.ctypes.data) + batch * old.strides[0] if has_old else 0
@@ -206,6 +231,7 @@ def product_kernel(tile: Tile, dtype: DType) -> Kernel:
                             ahead = a_panel + a_bytes + (j - start) * share
                             operands = (
                                 steps,
+                                panel_depth,
                                 a_panel,
                                 b_at + j * b_bytes,
                                 before,

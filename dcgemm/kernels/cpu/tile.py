@@ -35,30 +35,35 @@ class Tile:
         return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
 
     def registers(self, planes: int) -> int:
-        return planes * self.vectors * (self.rows + 1) + 2
+        return planes // passes_of(planes) * self.vectors * (self.rows + 1) + 2
 
     def cycles(self, planes: int) -> float:
         """For one step along K: the slowest of the arithmetic, the loads and the chain of additions."""
-        arithmetic = planes * planes * self.rows * self.vectors / _FMA_PORTS
+        arithmetic = planes * planes // passes_of(planes) * self.rows * self.vectors / _FMA_PORTS
         loads = planes * (self.rows + self.vectors) / _LOAD_PORTS
         return max(arithmetic, loads, planes * _FMA_LATENCY)
 
 
-def planes_of(dtype: DType) -> int:
-    """Real numbers per element."""
-    return 2 if dtype.kind == "c" else 1
+def planes_of(dtype: DType, method: str = "4m") -> int:
+    """Real numbers per packed element: its parts, and for 3M also their sum."""
+    return {"4m": 2, "3m": 3}[method] if dtype.kind == "c" else 1
 
 
-def standard_tile(target: Target, dtype: DType) -> Tile:
+def passes_of(planes: int) -> int:
+    """Over a tile. 3M takes one plane at a time: all at once would need too many loads."""
+    return 3 if planes == 3 else 1
+
+
+def standard_tile(target: Target, dtype: DType, method: str = "4m") -> Tile:
     """Six rows, and accumulators in three quarters of the registers."""
-    planes = planes_of(dtype)
-    return Tile(6, target.registers // (8 * planes), target.vector_bytes * planes // dtype.itemsize)
+    planes, lanes = planes_of(dtype, method), target.vector_bytes * planes_of(dtype) // dtype.itemsize
+    return Tile(6, target.registers * passes_of(planes) // (8 * planes), lanes)
 
 
 @functools.lru_cache
-def choose_tile(target: Target, dtype: DType, batch: int, m: int, n: int, k: int) -> Tile:
+def choose_tile(target: Target, dtype: DType, batch: int, m: int, n: int, k: int, method: str = "4m") -> Tile:
     """The standard tile, unless it would waste enough on padding to be worth compiling another."""
-    planes = planes_of(dtype)
+    planes = planes_of(dtype, method)
 
     def seconds(tile: Tile) -> float:
         tile_m, tile_n = tile.shape
@@ -68,7 +73,7 @@ def choose_tile(target: Target, dtype: DType, batch: int, m: int, n: int, k: int
         cycles = down * across * k * tile.cycles(planes) + moved * dtype.itemsize / _BYTES_PER_CYCLE
         return batch * cycles / target.clock
 
-    standard = standard_tile(target, dtype)
+    standard = standard_tile(target, dtype, method)
     if seconds(standard) < 0.02:
         return standard
     widths = [standard.lanes >> shift for shift in range(standard.lanes.bit_length())]
