@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from zarr.storage import LocalStore, WrapperStore
 import dcgemm
 from dcgemm.cli.main import main
 from tests.clusters import holds_nothing, started, wait_until
-from tests.mishaps import assert_partly_resumed, assert_same_bits, cut_off
+from tests.mishaps import METADATA, assert_partly_resumed, assert_same_bits, cut_off
 from tests.oracle import TYPES, assert_product, mirrored, raises, random, stored
 
 SIZES = (0, 1, 2, 3, 5, 9)
@@ -106,6 +107,19 @@ def test_a_pass_that_is_cut_off_resumes(tmp_path, large):
     assert_partly_resumed(resumed := dcgemm.hemm(path, x, tmp_path / "out", threads=2))
     check("hemm", resumed, a, x)
     assert_same_bits(resumed, dcgemm.hemm(path, x, threads=2))
+
+
+@pytest.mark.parametrize("side", "LR")
+def test_a_pass_redoes_a_torn_chunk_of_its_output(tmp_path, side):
+    a, x = random((1100, 1100)), random((1100, 4) if side == "L" else (4, 1100), seed=1)
+    call = partial(
+        dcgemm.hemm, a, x, tmp_path / "out", side=side, chunks=(500, 2) if side == "L" else (2, 500)
+    )
+    with cut_off(METADATA):
+        call()
+    (tmp_path / "out/c/1/1").write_bytes(b"")
+    assert_partly_resumed(resumed := call())
+    check("hemm", resumed, a, x, side=side)
 
 
 def test_the_partial_sums_of_a_pass_are_not_mixed_with_those_along_k(tmp_path, large, monkeypatch):

@@ -13,9 +13,9 @@ from dcgemm.runtime.graph import GraphBuilder
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.phase import Instruction, Release, Submit
 from dcgemm.runtime.workspace import Workspace
-from dcgemm.spec.arrays import Array
+from dcgemm.spec.arrays import Array, flops_per_term
 from dcgemm.spec.diagonal import is_below, on_diagonal, small_parts
-from dcgemm.spec.region import Region, index, shape_of, within
+from dcgemm.spec.region import Region, cell_of, index, shape_of, size_of, within
 from dcgemm.spec.resources import Side
 from dcgemm.store.triangles import Mirrored, read_triangle
 
@@ -48,13 +48,17 @@ class SweepBuilder(GraphBuilder):
     def _share(self, share: Share) -> Iterator[Instruction]:
         problem, side = self.plan.problem, self.plan.side
         other, all_of_k = Side(1 - side), range(problem.depth)
-        pad = other, (*problem.feeding(other, share.patch), all_of_k)
+        # A resumed share may want only some of the result's chunks, but a sweep adds to all of them.
+        block = cell_of(share.patch, self.plan.tiling.patch, problem.shape)
+        pad = other, (*problem.feeding(other, block), all_of_k)
         yield from (Release(self._pads.pop(old)) for old in self._pads.keys() - {pad})
         vectors = yield from self._pad(*pad, first_use=not share.depth.start)
         band = (*problem.feeding(side, share.patch)[:-1], share.depth, all_of_k)
         task = self._task("product", sweep, side, band, TaskRef(vectors))
-        flops = round(self.plan.area(share.depth) * problem.flops / self.plan.patches)
-        yield Submit(task, "product", self.plan.kernel.sum_bytes(shape_of(share.patch)), flops)
+        flops = round(
+            self.plan.area(share.depth) * flops_per_term(problem.dtype) * size_of(share.patch) * problem.depth
+        )
+        yield Submit(task, "product", self.plan.kernel.sum_bytes(shape_of(block)), flops)
         partial = None if share.depth == all_of_k else share.depth
-        yield from self._combine(share.patch, {share.patch: [task.key]}, partial)
+        yield from self._combine(share.patch, {block: [task.key]}, partial)
         yield Release(task.key)
