@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import os
 import random
+import signal
 import socket
 import sys
 import time
@@ -78,6 +79,7 @@ def _serve(kind: type[Scheduler] | type[Worker], keywords: dict[str, Any]) -> No
 
 def as_a_command(call: Callable[[], object], log: str) -> None:
     """With the command line's signal handling, messages and exit status."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with open(log, "a", buffering=1) as sys.stderr:
         sys.exit(exit_status(call))
 
