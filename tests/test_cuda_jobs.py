@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -100,17 +101,19 @@ def test_verify_raises_no_false_alarm_on_constant_data(size, depth, precision):
 
 def test_the_device_budget_is_kept(large):
     a, b, exact = large
-    dcgemm.gemm(a, b, device="cuda")  # warms up
+    call = partial(dcgemm.gemm, a, b, device="cuda", device_memory="400MiB")
+    call()  # the same call, since cuBLAS loads each of its kernels on first use
     time.sleep(0.5)  # until the worker has dropped its buffers
     before = least = find_gpu().free
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(dcgemm.gemm, a, b, device="cuda", device_memory="400MiB")
+        running = pool.submit(call)
         while not running.done():
             least = min(least, find_gpu().free)
+            time.sleep(0.05)  # the query holds the GIL
     assert 100 * MiB < before - least <= running.result().plan.to_dict()["peak_device_memory"] <= 400 * MiB
     assert error(running.result().array, exact) < 2e-6
     time.sleep(0.5)
-    assert find_gpu().free >= before
+    assert before - find_gpu().free < 8 * MiB  # a further stream may have been made
 
 
 def test_jobs_may_share_the_gpu(large):

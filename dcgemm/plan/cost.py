@@ -19,7 +19,7 @@ from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel
 _TASK_SECONDS = 4e-3  # of a worker's cores
 _SCHEDULER_SECONDS = 2.1e-3  # per task, one at a time for the whole cluster
 _HOP_SECONDS = 8e-3  # from the end of a task to the start of one that waited for it
-_DEVICE_TASK_SECONDS = 8e-3  # beside a GPU, one at a time: readers and writers contend for the GIL
+_DEVICE_TASK_SECONDS = 10e-3  # beside a GPU, one at a time: readers and writers contend for the GIL
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 _FRESH_RATE = 3e9  # bytes per second of memory touched for the first time
 
