@@ -141,7 +141,7 @@ class Replay:
         self.pads.append((side, region))
         return side, region
 
-    def product(self, a, a_part, b, b_part, total):
+    def product(self, a, a_part, b, b_part, total, diagonal):
         factors = []
         for expected, ref, part in ((Side.A, a, a_part), (Side.B, b, b_part)):
             side, (*padded, k) = self.values[ref.key]
