@@ -25,6 +25,7 @@ def main() -> None:
         "memory": processes.memory,
         "planning": processes.planning,
         "scaling": clusters.scaling,
+        "3m-zarr": stores.three_products,
         "herk": hermitian.herk,
         "hemv": hermitian.hemv,
         "trust": stores.trust,

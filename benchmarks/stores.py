@@ -37,7 +37,9 @@ class Ours:
             "progress": False,
         } | options
         sizes = math.prod(case.a[:-2]), case.a[-2], case.b[-1], case.a[-1]
-        CpuBackend.for_shape(np.dtype(case.dtype), host_target(), *sizes).prepare()
+        CpuBackend.for_shape(
+            np.dtype(case.dtype), host_target(), *sizes, options.get("method", "4m")
+        ).prepare()
         dcgemm.gemm(np.ones((1, 1), case.dtype), np.ones((1, 1), case.dtype), client=options.get("client"))
 
     def __call__(self) -> Any:
@@ -83,6 +85,20 @@ def five_cases(bench: Bench) -> None:
         print(
             f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}× the better of dask.array and Cubed."
         )
+
+
+def three_products(bench: Bench) -> None:
+    heading("seconds", "in RAM", "4M", "3M", "3M × 4M", "3M × in RAM")
+    for case in bench.cases([SQUARE]):
+        operands = bench.stored(case)
+        loaded = (zarr.open_array(path, mode="r")[...] for path in (operands.a, operands.b))
+        contenders = {
+            "ram": partial(np.matmul, *loaded),
+            "4m": Ours(operands),
+            "3m": Ours(operands, method="3m"),
+        }
+        ram, four, three = bench.race(contenders, operands.check).values()
+        row(case.name, ram, four, three, four / three, ram / three)
 
 
 def shapes(bench: Bench) -> None:

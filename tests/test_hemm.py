@@ -213,6 +213,11 @@ def test_an_operator_keeps_only_what_its_budget_allows(large):
     assert 0 < (136 - reads(path)) / 2 <= 48  # MiB, beside what the products need
 
 
+def test_an_operator_takes_more_vectors_than_its_budget_holds():
+    a, x = random((1100, 8)), random((8, 2000), seed=1)
+    assert_product(dcgemm.operator(a, memory="16MiB") @ x, a, x)
+
+
 def test_a_general_operator_has_an_adjoint_and_notices_a_change(tmp_path):
     a, x, y = random((90, 70)), random((70, 2), seed=1), random((90,), seed=2)
     array = stored(tmp_path / "a", a, chunks=(32, 32))

@@ -172,3 +172,9 @@ def test_three_virtual_coils_keep_95_percent_of_a_brain_scan(shared_data):
     assert np.trace(covariance) == pytest.approx(4787.2878, rel=1e-6)
     energy = np.cumsum(np.linalg.eigvalsh(covariance)[::-1]) / np.trace(covariance).real
     assert energy[:4] == pytest.approx([0.554, 0.840, 0.950, 0.984], abs=5e-4)
+
+
+def test_three_real_products_give_a_hermitian_result_that_passes_its_check():
+    result = dcgemm.herk(a := random((150, 300)), method="3m", verify=True)
+    assert "3M" in result.plan.to_dict()["kernel"]
+    assert_herk(result, a)

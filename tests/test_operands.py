@@ -1,5 +1,6 @@
 """Shapes, types and storage of operands."""
 
+import pickle
 import re
 import uuid
 
@@ -358,3 +359,9 @@ def test_any_strides_will_do(name):
     x = VIEWS[name]
     assert_product(dcgemm.gemm(x, x, op_b="C"), x, x, op_b="C")
     assert_product(dcgemm.gemm(x, np.eye(11, dtype="float32"), c=x, beta=2), x, np.eye(11), c=x, beta=2)
+
+
+def test_a_sharded_array_of_bytes_is_the_same_array_in_another_process(tmp_path):
+    array = stored(tmp_path / "a", np.arange(16, dtype="int8").reshape(4, 4), chunks=(2, 2), shards=(4, 4))
+    copy = pickle.loads(pickle.dumps(array))
+    assert_product(dcgemm.gemm(copy, copy), array[...], array[...])

@@ -354,7 +354,7 @@ def test_off_a_terminal_progress_shows_only_when_asked(capsys, progress):
         ({"client": 3.5}, TypeError, "client"),
         ({"timeout": -1}, ValueError, "timeout"),
         ({"device": "tpu"}, ValueError, "device"),
-        ({"method": "3m"}, ValueError, "not available"),
+        ({"method": "2m"}, ValueError, "expected '4m' or '3m'"),
         ({"verify": "yes"}, TypeError, "verify"),
         ({"run_id": 1.5}, TypeError, "run_id"),
         ({"run_id": " "}, ValueError, "run_id"),

@@ -50,7 +50,10 @@ def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any
         backward = forward if hermitian else partial(gemm, op_a="C", **options)
 
         resident = matrix.stored.layout.resident
-        trial = partial(forward, matrix, np.zeros(matrix.shape[1], dtype), dry_run=True)
+        # As many vectors at a time as take a small part of the budget, in the widest type.
+        width = max(1, budget // (32 * 16 * max(*matrix.shape, 1)))
+        vectors = np.broadcast_to(np.zeros((), dtype), (matrix.shape[1], width))
+        trial = partial(forward, matrix, vectors, dry_run=True)
         streaming = _least_that_works(trial, [budget] if resident else [budget // 4, budget // 2, budget])
         shelves = Shelves(client, budget - streaming)
         if not resident:
@@ -59,7 +62,9 @@ def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any
 
         def apply(product: Callable[..., Result], x: Any) -> Any:
             shelves.put_up(executor.roster.working())
-            return product(matrix, np.asarray(x), memory=streaming).array
+            x = np.asarray(x)
+            groups = np.split(x, range(width, x.shape[1], width), axis=1) if x.ndim > 1 else [x]
+            return np.hstack([product(matrix, group, memory=streaming).array for group in groups])
 
         times, adjoint_times = partial(apply, forward), partial(apply, backward)
         made = LinearOperator(matrix.shape, times, adjoint_times, times, dtype, adjoint_times)

@@ -89,7 +89,9 @@ def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tu
     *batch, m, n = product.shape
     # Any worker can run the narrowest one's kernel, and all then give the same bits.
     target = min(offer.target for offer in offers)
-    backend = CpuBackend.for_shape(product.dtype, target, math.prod(batch), m, n, product.depth)
+    backend = CpuBackend.for_shape(
+        product.dtype, target, math.prod(batch), m, n, product.depth, method=options.method
+    )
     return backend, fleet_of(offers, options.memory)
 
 

@@ -153,12 +153,18 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
             Cost(),
         )
         return Plan(problem, out, kernel, fleet, *nothing, held)
-    if problem.hermitian:  # so that the mirror image of whole units is whole units
-        out = replace(out, unit=(*out.unit[:-2], *[math.lcm(*out.unit[-2:])] * 2))
+    cause = _largest_need(problem, out, held)
+    if (
+        problem.hermitian and out.unit[-2] != out.unit[-1]
+    ):  # the mirror image of whole units must be whole units
+        side = math.lcm(*out.unit[-2:])
+        if side > 4 * max(out.unit[-2:]):
+            cause = f"out's oblong chunks are mirrored in squares of {side:,} (use square chunks)"
+        out = replace(out, unit=(*out.unit[:-2], side, side))
     search = Search(problem, out, kernel, fleet)
     least = search.footprint(search.smallest())
     if least.total > fleet.memory:
-        raise budget_error(budget, least.total + held, _largest_need(problem, out, held))
+        raise budget_error(budget, least.total + held, cause)
     if least.device > fleet.device_memory:
         raise budget_error(fleet.device_memory, least.device, _NOTHING_FITS, "device_memory")
     tiling = search.best()

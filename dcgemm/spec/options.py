@@ -95,12 +95,11 @@ def _label(value: Any) -> str:
     return str(value)
 
 
-def _one_of(*choices: str, later: str | None = None) -> Check:
+def _one_of(*choices: str) -> Check:
     def check(value: Any) -> str:
         choice = str(value).lower()
         if choice not in choices:
-            cause = "not available in this version; use" if choice == later else "expected"
-            raise ValueError(f"{cause} {' or '.join(map(repr, choices))}")
+            raise ValueError(f"expected {' or '.join(map(repr, choices))}")
         return choice
 
     return check
@@ -123,7 +122,7 @@ class Options:
     device: str = _option("auto", _one_of("auto", "cpu", "cuda"), "NAME", "auto, cpu or cuda")
     device_memory: int | None = _option(None, size_in_bytes, "SIZE", "most memory to add to a worker's GPU")
     precision: str = _option("full", _one_of("full", "fast"), "NAME", "full, or fast: fp16 factors on a GPU")
-    method: str = _option("4m", _one_of("4m", later="3m"), "NAME", "how complex numbers are multiplied: 4m")
+    method: str = _option("4m", _one_of("4m", "3m"), "NAME", "4m, or 3m: three real products instead of four")
     dtype: Any = _option(None, _as_given, "TYPE", "the type of the arithmetic and of the result")
     chunks: tuple[int, ...] | None = _option(None, _extents, "N,N", "chunks of a new output")
     shards: tuple[int, ...] | None = _option(None, _extents, "N,N", "shards of a new output")

@@ -140,13 +140,15 @@ def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> No
     """Raise unless the store still holds what a handle describes."""
 
     def essentials(document: Json) -> Json:
-        return {key: value for key, value in document.items() if key not in ("attributes", "dimension_names")}
+        # Zarr describes one codec in several ways, until it has read the description back.
+        normal = metadata_document(array_from_document(document))
+        return {key: value for key, value in normal.items() if key not in ("attributes", "dimension_names")}
 
     with storage_errors(f"{name}: opening {location}"):
         stored = location.get_json(metadata_key(array))
         if stored is None:
             raise InputNotFoundError(f"{name}: {location} is missing")
-        if essentials(metadata_document(array_from_document(stored))) != essentials(metadata_document(array)):
+        if essentials(stored) != essentials(metadata_document(array)):
             raise InputValueError(f"{name}: {location} is not the array that was opened. Open it again")
 
 
