@@ -4,13 +4,17 @@ The same call is then repeated until it succeeds. Whatever looks finished, at an
 """
 
 import contextlib
+import math
+import multiprocessing
 import os
 import random
 import signal
 import sys
+import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -19,11 +23,13 @@ from typing import Any
 import fsspec
 import numpy as np
 
+from benchmarks.cases import Case
 from benchmarks.harness import Bench, heading, row
 from benchmarks.rig import Cluster, as_a_command, end, s3_server, spawn
 from benchmarks.trials import OUTPUTS, SHAPES, STORES, Trial
 
 RUNS = 200
+_RIGS = 3  # side by side, since each spends most of its time waiting
 _HANG = 120  # seconds; an undisturbed job takes a few
 _FAILURES = "wrong results", "other bits", "harmed inputs", "hangs", "errors", "tasks left behind"
 
@@ -209,41 +215,54 @@ FAULTS: dict[str, tuple[Callable[[Run], None], int]] = {
 
 def campaign(bench: Bench) -> None:
     seeds = [int(name) for name in bench.only if name.isdecimal()] or range(max(RUNS // bench.shrink, 1))
-    struck: dict[str, Counter[str]] = defaultdict(Counter)
-    total, slowest_stop = Counter[str](), 0.0
-    undisturbed: dict[tuple[str, str, str], tuple[Any, float]] = {}
-    with s3_server() as s3, contextlib.closing(Cluster()) as cluster:
-        fsspec.filesystem("s3", **s3).mkdir("campaign")
-        for seed in seeds:
-            pick = random.Random(seed)
-            case, output, [store] = pick.choice(SHAPES), pick.choice(OUTPUTS), pick.choices(STORES, (5, 2, 1))
-            place = ("s3://campaign", s3) if store == "S3" else (str(bench.folder), None)
-            trial, log = Trial(case, output, store, *place), bench.folder / f"{seed}.log"
-            if (key := (case.name, output, store)) not in undisturbed:
-                undisturbed[key] = _undisturbed(Run(trial, cluster, seed, log))
-            faults = pick.choices(
-                list(FAULTS), [weight for _, weight in FAULTS.values()], k=pick.randint(1, 4)
-            )
-            run, (expected, seconds) = Run(trial, cluster, seed, log), undisturbed[key]
-            while not (hits := _disturbed(run, faults, expected, seconds)) and not +run.found:
-                undisturbed[key] = expected, (seconds := 0.7 * seconds)  # it was over before the first fault
-            for fault, midway in hits:
-                struck[fault].update({"struck": 1, "midway": int(midway)})
-            total.update(run.found + Counter({"runs": 1, store: 1, "compared": run.same_plan}))
-            slowest_stop = max(slowest_stop, run.slowest_stop)
-            outcome = f"{dict(+run.found)}\n{log.read_text()}" if +run.found else "ok"
-            print(f"{seed}: {key} {[fault for fault, _ in hits]}: {outcome}", file=sys.stderr, flush=True)
+    # Seeds of one job stay together, since they share its undisturbed result.
+    jobs = sorted({_job(random.Random(seed)) for seed in seeds}, key=repr)
+    rigs = min(_RIGS, math.ceil(len(seeds) / 10))
+    dealt = [[s for s in seeds if jobs.index(_job(random.Random(s))) % rigs == rig] for rig in range(rigs)]
+    with ProcessPoolExecutor(rigs, multiprocessing.get_context("spawn")) as pool:
+        counts, stops = zip(*pool.map(partial(_on_one_rig, bench.folder), dealt), strict=True)
+    total = sum(counts, Counter())
 
     heading("fault", "struck a live job", "of those, while its output was unfinished")
     for fault in FAULTS:
-        row(fault, struck[fault]["struck"], struck[fault]["midway"])
+        row(fault, total[fault], total[f"{fault}, midway"])
     print()
     heading(
         "runs", *(f"on {store}" for store in STORES), "compared bit for bit", *_FAILURES, "slowest stop, s"
     )
-    row(*(total[key] for key in ("runs", *STORES, "compared", *_FAILURES)), slowest_stop)
+    row(*(total[key] for key in ("runs", *STORES, "compared", *_FAILURES)), max(stops))
     if any(total[failure] for failure in _FAILURES):
         sys.exit("the campaign found failures")
+
+
+def _job(pick: random.Random) -> tuple[Case, str, str]:
+    return pick.choice(SHAPES), pick.choice(OUTPUTS), pick.choices(STORES, (5, 2, 1))[0]
+
+
+def _on_one_rig(parent: Path, seeds: list[int]) -> tuple[Counter[str], float]:
+    """What happened, and the longest that a signal took to stop a run."""
+    folder, total, slowest_stop = Path(tempfile.mkdtemp(dir=parent)), Counter[str](), 0.0
+    undisturbed: dict[tuple[Case, str, str], tuple[Any, float]] = {}
+    with s3_server() as s3, contextlib.closing(Cluster()) as cluster:
+        fsspec.filesystem("s3", **s3).mkdir("campaign")
+        for seed in seeds:
+            job = case, output, store = _job(pick := random.Random(seed))
+            place = ("s3://campaign", s3) if store == "S3" else (str(folder), None)
+            trial, log = Trial(*job, *place), folder / f"{seed}.log"
+            if job not in undisturbed:
+                undisturbed[job] = _undisturbed(Run(trial, cluster, seed, log))
+            weights = [weight for _, weight in FAULTS.values()]
+            faults = pick.choices(list(FAULTS), weights, k=pick.randint(1, 4))
+            run, (expected, seconds) = Run(trial, cluster, seed, log), undisturbed[job]
+            while not (hits := _disturbed(run, faults, expected, seconds)) and not +run.found:
+                undisturbed[job] = expected, (seconds := 0.7 * seconds)  # it was over before the first fault
+            struck = [fault for fault, _ in hits]
+            total.update([*struck, *(f"{fault}, midway" for fault, midway in hits if midway), "runs", store])
+            total.update(run.found + Counter(compared=run.same_plan))
+            slowest_stop = max(slowest_stop, run.slowest_stop)
+            outcome = f"{dict(+run.found)}\n{log.read_text()}" if +run.found else "ok"
+            print(f"{seed}: {case.name}, {output}, {store}, {struck}: {outcome}", file=sys.stderr, flush=True)
+    return total, slowest_stop
 
 
 def _undisturbed(run: Run) -> tuple[Any, float]:

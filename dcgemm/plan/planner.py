@@ -154,9 +154,7 @@ def make_plan(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, 
         )
         return Plan(problem, out, kernel, fleet, *nothing, held)
     cause = _largest_need(problem, out, held)
-    if (
-        problem.hermitian and out.unit[-2] != out.unit[-1]
-    ):  # the mirror image of whole units must be whole units
+    if problem.hermitian:  # the mirror image of whole units must be whole units
         side = math.lcm(*out.unit[-2:])
         if side > 4 * max(out.unit[-2:]):
             cause = f"out's oblong chunks are mirrored in squares of {side:,} (use square chunks)"
