@@ -87,3 +87,10 @@ def test_long_sums_of_equal_terms_stay_accurate(dtype, conjugate, shape):
     result = both_ways(np.full(shape, value), np.ones((1, sum(shape)), dtype), conjugate)[0, [0, -1]]
     exact = np.array([value, mirrored(value, conjugate)], np.clongdouble) * shape[::-1]
     assert (abs(result - exact) <= 100 * np.finfo(dtype).eps * abs(exact)).all()
+
+
+def test_vectors_that_do_not_fit_are_refused(dtype, conjugate):
+    piece, x = random((4, 4), dtype), random((2, 8), dtype)
+    for y in (x[:, ::2], x[:, :3], x[:1, :4]):
+        with pytest.raises(ValueError, match="contiguous, and fit"):
+            add_diagonal(piece, x[:, 4:], y, True, conjugate)

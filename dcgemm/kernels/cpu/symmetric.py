@@ -2,7 +2,8 @@
 
     y_rows += P·x_columns        y_columns += Pᵀ·x_rows, or Pᴴ·x_rows
 
-Each x and y is (vectors, length), with a contiguous last axis. P is used where it lies, unpacked.
+Each x and y is (vectors, length), with a contiguous last axis. P is used where it lies, unless neither of
+its axes is contiguous: then it is copied, a little at a time.
 The order of the sums depends on the shape and the vector width, and never on an address.
 """
 
@@ -26,7 +27,7 @@ Value = Any  # of LLVM IR
 _STRIP = 4  # rows at once: their sums fill half of 16 registers
 _PANEL_ROWS, _PANEL_COLUMNS = 256, 1024  # summed from zero, which keeps the rounding error small
 _COPIED_BYTES = 256 << 10
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
 def add_both_ways(
@@ -55,6 +56,9 @@ def _add_band(
     highest: int,
 ) -> None:
     """Use the elements with lowest ≤ column − row ≤ highest."""
+    for array, length in zip((x_rows, x_columns, y_rows, y_columns), piece.shape * 2, strict=True):
+        if array.shape != (len(x_rows), length) or (length > 1 and array.strides[1] != array.itemsize):
+            raise ValueError("the vectors must be contiguous, and fit the piece")
     kernel = symmetric_kernel(piece.dtype)
     if piece.strides[1] == piece.itemsize:
         kernel(piece, x_columns, x_rows, y_rows, y_columns, False, conjugate, lowest, highest)
@@ -85,19 +89,24 @@ class _StripKernel:
         steps: Value,
         piece: Value,
         stride: Value,
-        x_columns: Value,
         x_rows: Value,
         y_rows: Value,
-        y_columns: Value,
+        row_stride: Value,
         conjugate_rows: Value,
+        x_columns: Value,
+        y_columns: Value,
         conjugate_columns: Value,
     ) -> None:
         builder, rows, parts = self.builder, range(self.rows), range(self.parts)
-        starts = [builder.add(piece, builder.mul(stride, _I64(row))) for row in range(2 * self.rows)]
+        starts, x_places, y_places = (
+            [builder.add(first, builder.mul(step, _I64(row))) for row in rows]
+            for first, step in ((piece, stride), (x_rows, row_stride), (y_rows, row_stride))
+        )
         row_signs, column_signs = self._signs(conjugate_rows), self._signs(conjugate_columns)
+        # P·x = P·Re x + swapped(P·Im x), but for signs, which cost nothing here.
         factors = [
             [builder.fmul(self._pick([x], [part] * self.lanes), column_signs[-1 - part]) for part in parts]
-            for x in (self._load(x_rows, _I64(row), self.parts) for row in rows)
+            for x in (self._load(place, _I64(0), self.parts) for place in x_places)
         ]
         dots = [[cgutils.alloca_once_value(builder, self.vector(None)) for _ in parts] for _ in rows]
 
@@ -105,7 +114,6 @@ class _StripKernel:
             x = self._load(x_columns, loop.index, self.lanes)
             xs, sums = [x, self._swapped(x)], [self.vector(-0.0)] * self.parts
             for row in rows:
-                self._prefetch(self._pointer(starts[row + self.rows], loop.index, self.lanes))
                 values = self._load(starts[row], loop.index, self.lanes)
                 for part, dot in enumerate(dots[row]):
                     builder.store(self._multiply_add(values, xs[part], builder.load(dot)), dot)
@@ -115,13 +123,13 @@ class _StripKernel:
 
         for row in rows:
             signed = [builder.fmul(builder.load(dots[row][part]), row_signs[part]) for part in parts]
-            self._add_to(y_rows, _I64(row), self._reduced(signed))
+            self._add_to(y_places[row], _I64(0), self._reduced(signed))
 
     def _signs(self, conjugate: Value) -> list[Value]:
         """Of the lanes of P, in the real and the imaginary part of a dot product."""
         plain, flipped = (
             self.vector([sign**lane for lane in range(self.lanes)])
-            for sign in (1.0, (-1.0) ** (self.parts - 1))
+            for sign in (1.0, -1.0 if self.parts == 2 else 1.0)
         )
         signs = self.builder.select(conjugate, plain, flipped), self.builder.select(conjugate, flipped, plain)
         return list(signs[: self.parts])
@@ -142,17 +150,10 @@ class _StripKernel:
         return self.builder.shuffle_vector(vectors[0], vectors[-1], ir.VectorType(_I32, len(lanes))(lanes))
 
     def _multiply_add(self, x: Value, y: Value, z: Value) -> Value:
-        return self._call(f"llvm.fmuladd.v{self.lanes}f{8 * self.real_bytes}", self.vector, x, y, z)
-
-    def _prefetch(self, pointer: Value) -> None:
-        pointer = self.builder.bitcast(pointer, _I8.as_pointer())
-        for_reading, locality, of_data = _I32(0), _I32(2), _I32(1)
-        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, locality, of_data)
-
-    def _call(self, name: str, returns: Any, *arguments: Value) -> Value:
-        signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+        name = f"llvm.fmuladd.v{self.lanes}f{8 * self.real_bytes}"
+        signature = ir.FunctionType(self.vector, [self.vector] * 3)
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.builder.call(function, arguments)
+        return self.builder.call(function, [x, y, z])
 
     def _pointer(self, address: Value, position: Value, lanes: int) -> Value:
         start = self.builder.inttoptr(address, self.real.as_pointer())
@@ -183,9 +184,7 @@ def symmetric_kernel(dtype: DType) -> Kernel:
     """Compile both products over a band of a piece whose rows are contiguous."""
     size, parts = dtype.itemsize, planes_of(dtype)
     real_bytes = size // parts
-    width = (
-        max(32, host_target().vector_bytes) // size
-    )  # narrower vectors go in pairs, to keep the ports busy
+    width = max(32, host_target().vector_bytes) // size  # narrow vectors go in pairs, to fill the pipeline
 
     def add_band(
         piece: Array,
@@ -199,49 +198,44 @@ def symmetric_kernel(dtype: DType) -> Kernel:
         highest: int,
     ) -> None:
         rows, columns = piece.shape
-        vectors, stride = len(x_rows), piece.strides[0]
+        vectors = len(x_rows)
         sums = np.empty((vectors, min(columns, _PANEL_COLUMNS)), y_columns.dtype)
 
         def at(array: Array, row: int, column: int) -> np.intp:
             return np.intp(array.ctypes.data) + row * array.strides[0] + column * size
 
-        def operands(vector: int, row: int, column: int, steps: int) -> tuple[Any, ...]:
-            return (
-                steps,
-                at(piece, row, column),
-                stride,
-                at(x_columns, vector, column),
-                at(x_rows, vector, row),
-                at(y_rows, vector, row),
-                at(sums, vector, column % _PANEL_COLUMNS),
-                conjugate_rows,
-                conjugate_columns,
-            )
+        def operands(v: int, row: int, gap: int, column: int, steps: int) -> tuple[Any, ...]:
+            of_rows = at(x_rows, v, row), at(y_rows, v, row), gap * size, conjugate_rows
+            of_columns = at(x_columns, v, column), at(sums, v, column % _PANEL_COLUMNS), conjugate_columns
+            return steps, at(piece, row, column), gap * piece.strides[0], *of_rows, *of_columns
 
         for top in range(0, rows, _PANEL_ROWS):
-            bottom = min(rows, top + _PANEL_ROWS)
+            # A strip takes a row from each quarter of the panel: long runs of memory read a third faster.
+            gap, odd_rows = divmod(min(rows - top, _PANEL_ROWS), _STRIP)
             for left in range(0, columns, _PANEL_COLUMNS):
-                right, row = min(columns, left + _PANEL_COLUMNS), top
+                right = min(columns, left + _PANEL_COLUMNS)
                 sums.fill(0)
-                while row < bottom:
-                    count = _STRIP if row + _STRIP <= bottom else 1
-                    # Whole vectors take the columns that all these rows have in the band.
-                    start = max(left, row + count - 1 + lowest)
-                    steps = max(0, min(right, row + highest + 1) - start) // width
-                    for vector in range(vectors if steps else 0):
-                        if count == _STRIP:
-                            _add_strip(_STRIP, width, parts, real_bytes, operands(vector, row, start, steps))
-                        else:
-                            _add_strip(1, width, parts, real_bytes, operands(vector, row, start, steps))
-                    for i in range(row, row + count):
+                for n in range(gap + odd_rows):
+                    row, count = (top + n, _STRIP) if n < gap else (top + (_STRIP - 1) * gap + n, 1)
+                    # First the whole vectors that all its rows have in the band, then each row's rest.
+                    start = max(left, row + (count - 1) * gap + lowest)
+                    common = max(0, min(right, row + highest + 1) - start) // width if n < gap else 0
+                    for v in range(vectors if common else 0):
+                        _add_strip(_STRIP, width, parts, real_bytes, operands(v, row, gap, start, common))
+                    for r in range(count if common * width < right - left else 0):
+                        i = row + r * gap
                         first, last = max(left, i + lowest), min(right, i + highest + 1)
-                        for j, stop in ((first, min(start, last)), (start + steps * width, last)):
-                            for vector in range(vectors if j < stop else 0):
-                                _add_strip(1, 1, parts, real_bytes, operands(vector, i, j, stop - j))
-                    row += count
-                for vector in range(vectors):
+                        for j, stop in ((first, min(start, last)), (start + common * width, last)):
+                            steps, singles = divmod(max(0, stop - j), width)
+                            for v in range(vectors if steps else 0):
+                                _add_strip(1, width, parts, real_bytes, operands(v, i, 0, j, steps))
+                            for v in range(vectors if singles else 0):
+                                _add_strip(
+                                    1, 1, parts, real_bytes, operands(v, i, 0, stop - singles, singles)
+                                )
+                for v in range(vectors):
                     for j in range(right - left):
-                        y_columns[vector, left + j] += sums[vector, j]
+                        y_columns[v, np.uintp(left + j)] += sums[v, j]  # unsigned, so that it vectorises
 
     arrays = *[strided(dtype, 2)] * 3, *[strided(dtype, 2, writable=True)] * 2
     scalars = *[types.boolean] * 2, *[types.intp] * 2
