@@ -154,7 +154,7 @@ def _without_journal(ours: Ours) -> Any:
     with (
         mock.patch.object(zarr_sink, "checksum", no_checksum),
         mock.patch("dcgemm.store.zarr_source.array_fingerprint", return_value="same"),
-        mock.patch("dcgemm.store.stored_output.array_fingerprint", return_value="same"),
+        mock.patch("dcgemm.store.journalled_run.array_fingerprint", return_value="same"),
         mock.patch.multiple(Lease, put=put_unless_a_record, check=lambda _: None),
     ):
         return ours()

@@ -57,7 +57,7 @@ def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any
         streaming = _least_that_works(trial, [budget] if resident else [budget // 4, budget // 2, budget])
         shelves = Shelves(client, budget - streaming)
         if not resident:
-            shelved = Shelved("a", matrix.stored, shelves.token, matrix.fingerprint())
+            shelved = Shelved(matrix.stored, shelves.token, matrix.fingerprint())
             matrix = replace(matrix, stored=shelved)
 
         def apply(product: Callable[..., Result], x: Any) -> Any:

@@ -109,4 +109,6 @@ def _by_triangle(claim: Claim, product: Product) -> Iterator[tuple[Claim, Proble
 
     lower = product.uplo == "L"
     yield viewed(lambda source: Mirrored(source, lower, conjugate=True, real_diagonal=False))
-    yield viewed(lambda source: Weighted(source, lower, named=0, other=1, dtype=product.dtype), factors=())
+    yield viewed(
+        lambda source: Weighted(source, lower, named=0, other=1, arithmetic=product.dtype), factors=()
+    )

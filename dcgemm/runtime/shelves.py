@@ -11,10 +11,9 @@ from distributed import Client, Future
 
 from dcgemm.errors import ComputeError
 from dcgemm.runtime.pool import mapped
-from dcgemm.spec.arrays import Array, DType, Piece
-from dcgemm.spec.problem import Layout
+from dcgemm.spec.arrays import Array, Piece
 from dcgemm.spec.region import Region, cell_of, cells, index, shape_of, size_of, within
-from dcgemm.store.source import Porter, Source
+from dcgemm.store.source import Porter, View
 
 _SIDE = 512  # of what is kept of an array that has no chunks
 
@@ -44,32 +43,15 @@ class Shelf:
 
 
 @dataclass(frozen=True)
-class Shelved:
+class Shelved(View):
     """A source that reads through this process's shelf, if it has one."""
 
-    name: str
-    source: Source
     token: str
     original: str | None  # its fingerprint
 
-    @property
-    def dtype(self) -> DType:
-        return self.source.dtype
-
-    @property
-    def layout(self) -> Layout:
-        return self.source.layout
-
-    @property
-    def unguarded(self) -> bool:
-        return self.source.unguarded
-
-    def check(self) -> None:
-        self.source.check()
-
     def fingerprint(self) -> str | None:
         if self.source.fingerprint() != self.original:
-            raise ComputeError(f"{self.name} has changed since the operator was made. Make a new one")
+            raise ComputeError("a has changed since the operator was made. Make a new one")
         return self.original
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:

@@ -78,13 +78,21 @@ class Offer:
         return Terms(token, self.worker_id, self.capacity, needs, self.gpu.capacity if self.gpu else 0)
 
 
-def _offer(sources: Sealed[list[Source]] | None, dask_worker: Worker) -> Offer | DcgemmError:
+async def _offer(
+    sources: Sealed[list[Source]] | None, gpus: bool, dask_worker: Worker
+) -> Offer | DcgemmError:
+    """Slow parts run in a thread, or the worker would fall silent and its answer be given up."""
     try:
         with seen_from(dask_worker.address):
             for source in sources.open() if sources else ():
-                source.check()
+                await asyncio.to_thread(source.check)
     except DcgemmError as error:
         return error
+    gpu, no_gpu = None, ""
+    try:
+        gpu = await asyncio.to_thread(offer_gpu, dask_worker) if gpus else None
+    except NoGpuError as error:
+        no_gpu = str(error)
     slots, embedded = dask_worker.state.nthreads, dask_worker.address.startswith("inproc")
     return Offer(
         dask_worker.address,
@@ -97,17 +105,9 @@ def _offer(sources: Sealed[list[Source]] | None, dask_worker: Worker) -> Offer |
         MEMORY_LIMIT if embedded else MEMORY_LIMIT * min(slots, CPU_COUNT) // CPU_COUNT,
         reserved_bytes(dask_worker.id),
         host_target(),
+        gpu,
+        no_gpu,
     )
-
-
-async def _offer_with_gpu(sources: Sealed[list[Source]] | None, dask_worker: Worker) -> Offer | DcgemmError:
-    offer = _offer(sources, dask_worker)
-    if isinstance(offer, DcgemmError):
-        return offer
-    try:
-        return replace(offer, gpu=await asyncio.to_thread(offer_gpu, dask_worker))
-    except NoGpuError as error:
-        return replace(offer, no_gpu=str(error))
 
 
 def own_offer(threads: int | None) -> Offer:
@@ -120,12 +120,9 @@ class Survey:
     """Asks each worker apart, so that one that is frozen does not hold up the others."""
 
     def __init__(self, roster: Roster, sources: Sequence[Source] = (), gpus: bool = False) -> None:
-        self._question = _offer_with_gpu if gpus else _offer
         stored = [source for source in sources if not source.layout.resident]
-        self._client, self._sources = (
-            roster.client,
-            Sealed.of(stored) if stored and not roster.embedded else None,
-        )
+        self._client, self._gpus = roster.client, gpus
+        self._sources = Sealed.of(stored) if stored and not roster.embedded else None
         self.unanswered: dict[str, concurrent.futures.Future[dict[str, Any]]] = {}
 
     def offers(self, addresses: Set[str], patience: float) -> list[Offer]:
@@ -138,7 +135,9 @@ class Survey:
         return list(filter(None, (_accepted(address, self.unanswered.pop(address)) for address in addresses)))
 
     def _ask(self, address: str) -> "concurrent.futures.Future[dict[str, Any]]":
-        call = partial(self._client.run, self._question, self._sources, workers=[address], on_error="return")
+        call = partial(
+            self._client.run, _offer, self._sources, self._gpus, workers=[address], on_error="return"
+        )
         return in_background(self._client, call)
 
 

@@ -11,13 +11,14 @@ from dcgemm.errors import InputTypeError, InputValueError, OutputExistsError
 from dcgemm.spec.options import Options
 from dcgemm.spec.region import Shape
 from dcgemm.store.fingerprint import digest
+from dcgemm.store.journalled_run import JournalledRun
 from dcgemm.store.lease import Lease
 from dcgemm.store.location import Location
 from dcgemm.store.marker import Marker
 from dcgemm.store.metadata import Json, check_current, relocated
 from dcgemm.store.output import Contents, Run
 from dcgemm.store.provenance import ATTRIBUTE, difference, parameters
-from dcgemm.store.stored_output import JournalledRun, StoredOutput
+from dcgemm.store.stored_output import StoredOutput
 from dcgemm.store.unit_format import UnitFormat
 
 
@@ -34,10 +35,10 @@ class ExistingArray(StoredOutput):
     def array(self) -> "zarr.Array[Any]":
         return self._array
 
-    def begin(self, run: JournalledRun) -> None:
+    def _begin(self, run: JournalledRun) -> None:
         self._record(run.lease, run.marker.record | {"unfinished": True})
 
-    def publish(self, run: JournalledRun, record: Json) -> None:
+    def _publish(self, run: JournalledRun, record: Json) -> None:
         self._record(run.lease, record)
 
     def _check_fits(self, contents: Contents) -> None:

@@ -12,13 +12,14 @@ from dcgemm.store.faults import storage_errors
 from dcgemm.store.fingerprint import digest
 from dcgemm.store.groups import check_surroundings, enclosing_groups, ensure_groups, refresh_consolidated
 from dcgemm.store.journal import checksum
+from dcgemm.store.journalled_run import JournalledRun
 from dcgemm.store.location import Location
 from dcgemm.store.metadata import Json, array_from_document, describe_array, describe_compressors, relocated
 from dcgemm.store.opening import find_array
 from dcgemm.store.output import Contents
 from dcgemm.store.provenance import ATTRIBUTE
 from dcgemm.store.replacing import delete_array, holds_array
-from dcgemm.store.stored_output import JournalledRun, StoredOutput
+from dcgemm.store.stored_output import StoredOutput
 from dcgemm.store.unit_format import UnitFormat
 
 
@@ -45,14 +46,14 @@ class NewArray(StoredOutput):
     def array(self) -> "zarr.Array[Any]":
         return find_array("out", self.location)
 
-    def begin(self, run: JournalledRun) -> None:
+    def _begin(self, run: JournalledRun) -> None:
         ensure_groups(self._groups)
         # An earlier run with nothing to show may have been cut off while it was deleting.
         if self._occupied or (self._seen[0] and not (self._resumed and run.journal.begun())):
             delete_array(run.lease, run.sink.format.is_key)
             refresh_consolidated(self._groups)
 
-    def publish(self, run: JournalledRun, record: Json) -> None:
+    def _publish(self, run: JournalledRun, record: Json) -> None:
         for group in self._groups[:1]:
             write_coordinates(group, self._coordinates)
         document = run.marker.array

@@ -76,11 +76,10 @@ def viewed(values: Array, axes: Axes) -> Array:
 
 
 @dataclass(frozen=True)
-class AxesView:
-    """A source with its axes permuted, and new ones of length 1 among them."""
+class View:
+    """The base of a source that shows another in its own way."""
 
     source: Source
-    axes: Axes
 
     @property
     def dtype(self) -> DType:
@@ -88,7 +87,7 @@ class AxesView:
 
     @property
     def layout(self) -> Layout:
-        return self.source.layout.viewed(self.axes)
+        return self.source.layout
 
     @property
     def unguarded(self) -> bool:
@@ -99,6 +98,17 @@ class AxesView:
 
     def fingerprint(self) -> str | None:
         return self.source.fingerprint()
+
+
+@dataclass(frozen=True)
+class AxesView(View):
+    """A source with its axes permuted, and new ones of length 1 among them."""
+
+    axes: Axes
+
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout.viewed(self.axes)
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         for part, values in self.source.read(stored_region(region, self.axes), porter):

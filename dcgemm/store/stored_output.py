@@ -1,34 +1,29 @@
-"""The life of an output in a store, new or the caller's: lease, marker, journal, seal."""
+"""Decides what becomes of an output in a store, new or the caller's: is it finished, resumed or begun?"""
 
 import contextlib
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dcgemm.errors import OutputExistsError
 from dcgemm.spec.limits import check_units
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
-from dcgemm.spec.region import Region, Shape, cells, whole
+from dcgemm.spec.region import Shape
 from dcgemm.store import tenure
 from dcgemm.store.faults import storage_errors
 from dcgemm.store.fingerprint import array_fingerprint
-from dcgemm.store.journal import Journal
-from dcgemm.store.lease import LEASES, RUN_FOLDER, Lease
+from dcgemm.store.journalled_run import JournalledRun, remove_journals, tidy
+from dcgemm.store.lease import RUN_FOLDER
 from dcgemm.store.location import Location
-from dcgemm.store.marker import MARKER, Marker, read_marker
+from dcgemm.store.marker import Marker, read_marker
 from dcgemm.store.metadata import Json, metadata_document, stored_attributes
 from dcgemm.store.opening import find_array
-from dcgemm.store.output import Contents, Each, Run
+from dcgemm.store.output import Contents, Run
 from dcgemm.store.provenance import FORMAT, difference, record_in
-from dcgemm.store.replay import CopyOver, Recheck, batches
-from dcgemm.store.sink import Partial
-from dcgemm.store.source import Source
 from dcgemm.store.unit_format import UnitFormat
-from dcgemm.store.zarr_sink import ZarrSink
-from dcgemm.store.zarr_source import ZarrSource
 
 
 class StoredOutput(ABC):
@@ -54,11 +49,11 @@ class StoredOutput(ABC):
     def _format(self, contents: Contents, chunks: Shape) -> UnitFormat: ...
 
     @abstractmethod
-    def begin(self, run: "JournalledRun") -> None:
+    def _begin(self, run: JournalledRun) -> None:
         """Make it look unfinished."""
 
     @abstractmethod
-    def publish(self, run: "JournalledRun", record: Json) -> None:
+    def _publish(self, run: JournalledRun, record: Json) -> None:
         """Make it look finished, by one write."""
 
     def check(self, contents: Contents) -> Json | None:
@@ -92,12 +87,11 @@ class StoredOutput(ABC):
                 self._check_fits(contents)  # again: workers may have taken long
                 if self._look() != self._seen:
                     raise self._overtaken()
-                run = JournalledRun(
-                    self, held, marker if marker.copying else replace(marker, record=record), units
-                )
+                current = marker if marker.copying else replace(marker, record=record)
+                run = JournalledRun(held, current, units, self.options, self._publish)
                 run.marker.write(held.lease)
-                _remove_journals(held.lease, but=marker.run)
-                self.begin(run)
+                remove_journals(held.lease, but=marker.run)
+                self._begin(run)
             yield run
 
     def _already_applied(self, record: Json, sealed: Marker | None, contents: Contents) -> bool:
@@ -144,80 +138,5 @@ class StoredOutput(ABC):
             with tenure.held(self.location) as held:
                 if self._look() != self._seen:  # it was alive, and its result is its own caller's
                     raise self._overtaken()
-                _tidy(held.lease)
+                tidy(held.lease)
         return record
-
-
-class JournalledRun:
-    def __init__(self, output: StoredOutput, held: tenure.Tenure, marker: Marker, units: UnitFormat) -> None:
-        self.marker, self.journal = marker, Journal(output.location, marker.run)
-        self._output, self._tenure, self._units = output, held, units
-
-    @property
-    def lease(self) -> Lease:
-        return self._tenure.lease
-
-    @property
-    def sink(self) -> ZarrSink:
-        return ZarrSink(self._units, self.lease, self.journal, staging=self.marker.updating)
-
-    @property
-    def computed(self) -> bool:
-        return self.marker.copying
-
-    def kept(self, each: Each) -> dict[Region, tuple[Partial, ...]]:
-        kept: dict[Region, tuple[Partial, ...]] = {}
-        layout = self._units.layout
-        each(
-            Recheck(self.sink),
-            batches(self.journal.claims(layout.unit), layout),
-            lambda _, sound: kept.update(sound),
-        )
-        return kept
-
-    def result(self) -> Source:
-        location = self.lease.location
-        place = location.child(self.journal.staged) if self.marker.updating else location
-        source = ZarrSource.at(
-            "out", self._units.array, place, replace(self._output.options, missing="error")
-        )
-        return replace(source, lease=self.lease)
-
-    def forget(self, regions: Sequence[Region]) -> None:
-        self._tenure.renew()
-        self.lease.delete(self.journal.records_touching(regions))
-
-    def seal(self, each: Each, verification: Json | None) -> Json | None:
-        location = self.lease.location
-        if verification:
-            self.marker = replace(self.marker, record=self.marker.record | {"verification": verification})
-        self._tenure.renew()
-        if self.marker.updating:
-            self._copy_over(each)
-        with storage_errors(f"out: finishing {location}"):
-            sealing = {"run": self.marker.run, "result": array_fingerprint(location, self.marker.array)}
-            self._output.publish(self, self.marker.record | sealing)
-            _tidy(self.lease)
-        return self.marker.record.get("verification")
-
-    def _copy_over(self, each: Each) -> None:
-        """From here on the old values are lost, so the only way is forward."""
-        self.marker = replace(self.marker, copying=True)
-        self.marker.write(self.lease)
-        layout = self._units.layout
-        claims = self.journal.claims(layout.unit)
-        every_unit = {unit: claims[unit] for unit in cells(whole(layout.shape), layout.unit)}
-        each(CopyOver(self.sink), batches(every_unit, layout), lambda *_: None)
-        self._tenure.renew()
-
-
-def _tidy(lease: Lease) -> None:
-    _remove_journals(lease)
-    lease.delete([MARKER])
-
-
-def _remove_journals(lease: Lease, but: str = "") -> None:
-    names = {f"{RUN_FOLDER}/{name}" for name in lease.location.child(RUN_FOLDER).list_names()}
-    for folder in names - {MARKER, LEASES, f"{RUN_FOLDER}/{but}"}:
-        lease.check()  # after the listing, which therefore has no successor's journal
-        lease.location.child(folder).delete_all()

@@ -19,37 +19,18 @@ from dcgemm.spec.diagonal import (
 )
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, cut, index, intersect, size_of, within
-from dcgemm.store.source import Porter, Source
+from dcgemm.store.source import Porter, Source, View
 
 _SCRATCH = 4 * SMALL_SIDE**2 * 16
 
 
 @dataclass(frozen=True)
-class _View:
-    source: Source
-    lower: bool  # which triangle is named
-
-    @property
-    def unguarded(self) -> bool:
-        return self.source.unguarded
-
-    def check(self) -> None:
-        self.source.check()
-
-    def fingerprint(self) -> str | None:
-        return self.source.fingerprint()
-
-
-@dataclass(frozen=True)
-class Mirrored(_View):
+class Mirrored(View):
     """The whole matrix. Chunks that lie in the other triangle are not touched."""
 
+    lower: bool  # which triangle is stored
     conjugate: bool
     real_diagonal: bool
-
-    @property
-    def dtype(self) -> DType:
-        return self.source.dtype
 
     @property
     def layout(self) -> Layout:
@@ -91,15 +72,20 @@ class Mirrored(_View):
 
 
 @dataclass(frozen=True)
-class Weighted(_View):
+class Weighted(View):
     """The named triangle, its diagonal made real, times one number, and the other times another.
 
     A weight of zero also removes NaN.
     """
 
+    lower: bool  # which triangle is named
     named: float
     other: float
-    dtype: DType
+    arithmetic: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.arithmetic
 
     @property
     def layout(self) -> Layout:

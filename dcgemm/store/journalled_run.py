@@ -1,0 +1,101 @@
+"""A stored output while its lease is held: rechecked, written, and then sealed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from dcgemm.spec.options import Options
+from dcgemm.spec.region import Region, cells, whole
+from dcgemm.store import tenure
+from dcgemm.store.faults import storage_errors
+from dcgemm.store.fingerprint import array_fingerprint
+from dcgemm.store.journal import Journal
+from dcgemm.store.lease import LEASES, RUN_FOLDER, Lease
+from dcgemm.store.marker import MARKER, Marker
+from dcgemm.store.metadata import Json
+from dcgemm.store.output import Each
+from dcgemm.store.replay import CopyOver, Recheck, batches
+from dcgemm.store.sink import Partial
+from dcgemm.store.source import Source
+from dcgemm.store.unit_format import UnitFormat
+from dcgemm.store.zarr_sink import ZarrSink
+from dcgemm.store.zarr_source import ZarrSource
+
+
+class JournalledRun:
+    def __init__(
+        self,
+        held: tenure.Tenure,
+        marker: Marker,
+        units: UnitFormat,
+        options: Options,
+        publish: Callable[["JournalledRun", Json], None],
+    ) -> None:
+        self.marker, self.journal = marker, Journal(units.location, marker.run)
+        self._tenure, self._units, self._options, self._publish = held, units, options, publish
+
+    @property
+    def lease(self) -> Lease:
+        return self._tenure.lease
+
+    @property
+    def sink(self) -> ZarrSink:
+        return ZarrSink(self._units, self.lease, self.journal, staging=self.marker.updating)
+
+    @property
+    def computed(self) -> bool:
+        return self.marker.copying
+
+    def kept(self, each: Each) -> dict[Region, tuple[Partial, ...]]:
+        kept: dict[Region, tuple[Partial, ...]] = {}
+        layout = self._units.layout
+        each(
+            Recheck(self.sink),
+            batches(self.journal.claims(layout.unit), layout),
+            lambda _, sound: kept.update(sound),
+        )
+        return kept
+
+    def result(self) -> Source:
+        location = self.lease.location
+        place = location.child(self.journal.staged) if self.marker.updating else location
+        source = ZarrSource.at("out", self._units.array, place, replace(self._options, missing="error"))
+        return replace(source, lease=self.lease)
+
+    def forget(self, regions: Sequence[Region]) -> None:
+        self._tenure.renew()
+        self.lease.delete(self.journal.records_touching(regions))
+
+    def seal(self, each: Each, verification: Json | None) -> Json | None:
+        location = self.lease.location
+        if verification:
+            self.marker = replace(self.marker, record=self.marker.record | {"verification": verification})
+        self._tenure.renew()
+        if self.marker.updating:
+            self._copy_over(each)
+        with storage_errors(f"out: finishing {location}"):
+            sealing = {"run": self.marker.run, "result": array_fingerprint(location, self.marker.array)}
+            self._publish(self, self.marker.record | sealing)
+            tidy(self.lease)
+        return self.marker.record.get("verification")
+
+    def _copy_over(self, each: Each) -> None:
+        """From here on the old values are lost, so the only way is forward."""
+        self.marker = replace(self.marker, copying=True)
+        self.marker.write(self.lease)
+        layout = self._units.layout
+        claims = self.journal.claims(layout.unit)
+        every_unit = {unit: claims[unit] for unit in cells(whole(layout.shape), layout.unit)}
+        each(CopyOver(self.sink), batches(every_unit, layout), lambda *_: None)
+        self._tenure.renew()
+
+
+def tidy(lease: Lease) -> None:
+    remove_journals(lease)
+    lease.delete([MARKER])
+
+
+def remove_journals(lease: Lease, but: str = "") -> None:
+    names = {f"{RUN_FOLDER}/{name}" for name in lease.location.child(RUN_FOLDER).list_names()}
+    for folder in names - {MARKER, LEASES, f"{RUN_FOLDER}/{but}"}:
+        lease.check()  # after the listing, which therefore has no successor's journal
+        lease.location.child(folder).delete_all()
