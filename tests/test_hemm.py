@@ -213,6 +213,12 @@ def test_an_operator_keeps_only_what_its_budget_allows(large):
     assert 0 < (136 - reads(path)) / 2 <= 48  # MiB, beside what the products need
 
 
+@pytest.mark.parametrize("keywords", [{"hermitian": "U"}, {"uplo": "U"}, {"uplo": "X"}, {"chunks": 4}])
+def test_an_operator_refuses_what_it_would_ignore(keywords):
+    with raises(Exception, next(iter(keywords))):
+        dcgemm.operator(np.eye(3), **keywords)
+
+
 def test_an_operator_takes_more_vectors_than_its_budget_holds():
     a, x = random((1100, 8)), random((8, 2000), seed=1)
     assert_product(dcgemm.operator(a, memory="16MiB") @ x, a, x)

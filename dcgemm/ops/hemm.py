@@ -11,6 +11,7 @@ from dcgemm.ops.result import Result
 from dcgemm.ops.stating import TRIANGLES, check_choice, check_scalars, oriented, state_product
 from dcgemm.runtime.report import Tally
 from dcgemm.spec.options import Options
+from dcgemm.spec.resources import Side
 from dcgemm.store.destination import open_output
 from dcgemm.store.triangles import Mirrored
 
@@ -61,15 +62,13 @@ def _mirrored_product(
     square, other = (open_input(*named, options, output.location) for named in (("a", a), ("b", b)))
     if len(square.shape) < 2 or square.shape[-2] != square.shape[-1]:
         raise InputValueError(f"a has shape {square.shape}, but {operation} needs square matrices")
-    hermitian = operation == "hemm"
-    square, other = (
-        oriented(square, other, ("N", "N")) if side == "L" else oriented(other, square, ("N", "N"))[::-1]
+    place, hermitian = Side.A if side == "L" else Side.B, operation == "hemm"
+    factors = list(oriented(*((square, other) if place is Side.A else (other, square)), ("N", "N")))
+    lower = (uplo == "L") == (place is Side.A)  # B is viewed transposed, which swaps its triangles
+    factors[place] = replace(
+        factors[place], view=Mirrored(factors[place].source, lower, hermitian, hermitian)
     )
-    # On the right it is viewed transposed, which swaps its triangles.
-    square = replace(
-        square, view=Mirrored(square.source, (uplo == "L") == (side == "L"), hermitian, hermitian)
-    )
-    factors = (square, other) if side == "L" else (other, square)
     addend = None if c is None else open_input("c", c, options, output.location)
     parameters = {"operation": operation, "uplo": uplo, "side": side}
-    return run_product(state_product(*factors, addend, *scalars, options, parameters), output, options, tally)
+    product = state_product(factors[0], factors[1], addend, *scalars, options, parameters)
+    return run_product(product, output, options, tally)

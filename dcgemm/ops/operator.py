@@ -16,6 +16,7 @@ from dcgemm.ops.hemm import hemm
 from dcgemm.ops.operands import open_input
 from dcgemm.ops.result import Result
 from dcgemm.ops.session import executor_for
+from dcgemm.ops.stating import TRIANGLES, check_choice
 from dcgemm.runtime.shelves import Shelved, Shelves
 from dcgemm.spec.options import Options
 
@@ -35,6 +36,10 @@ def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any
     parsed = Options.parse(options)
     if given := [name for name in _OF_ONE_CALL if getattr(parsed, name)]:
         raise InputValueError(f"{given[0]} concerns an output, and an operator has none")
+    if hermitian not in (True, False):
+        raise InputTypeError(f"hermitian={hermitian!r:.40}: expected True or False")
+    if check_choice("uplo", uplo, TRIANGLES) == "U" and not hermitian:
+        raise InputValueError("uplo names the triangle of a Hermitian matrix, so it needs hermitian=True")
     matrix = open_input("a", a, parsed, None)
     if matrix.staging:
         raise InputTypeError("a is a Dask array, which each product would compute again. Store it first")
@@ -44,7 +49,8 @@ def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any
 
     with contextlib.ExitStack() as stack:
         executor = stack.enter_context(executor_for([matrix], parsed))
-        client, budget = executor.roster.client, executor.fleet.memory
+        # By default there is room for a second operator, as a generalised eigenproblem has.
+        client, budget = executor.roster.client, executor.fleet.memory // (1 if parsed.memory else 2)
         options = {"progress": False} | options | {"client": client, "threads": None}
         forward = partial(hemm, uplo=uplo, **options) if hermitian else partial(gemm, **options)
         backward = forward if hermitian else partial(gemm, op_a="C", **options)

@@ -45,7 +45,8 @@ def oriented(first: Input, second: Input, ops: tuple[str, str]) -> tuple[Input, 
     left, right = _oriented(first, Side.A, ops[0], ndim), _oriented(second, Side.B, ops[1], ndim)
     (*a_batch, _, a_depth), (*b_batch, _, b_depth) = left.source.layout.shape, right.source.layout.shape
     shapes = ", and ".join(
-        f"{x.name} has shape {x.shape} with op {op}" for x, op in zip((left, right), ops, strict=True)
+        f"{x.name} has shape {x.shape}" + f" with op {op}" * (ops != ("N", "N"))
+        for x, op in zip((left, right), ops, strict=True)
     )
     if a_depth != b_depth:
         raise InputValueError(f"{shapes}: the inner lengths {a_depth} and {b_depth} differ")

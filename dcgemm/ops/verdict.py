@@ -107,8 +107,6 @@ def _by_triangle(claim: Claim, product: Product) -> Iterator[tuple[Claim, Proble
         depth = product.depth if part.factors else 0
         return part, replace(product.problem, depth=depth, c=addend.source.layout if addend else None)
 
-    lower = product.uplo == "L"
+    lower, widest = product.uplo == "L", np.result_type(product.dtype, claim.result.source.dtype)
     yield viewed(lambda source: Mirrored(source, lower, conjugate=True, real_diagonal=False))
-    yield viewed(
-        lambda source: Weighted(source, lower, named=0, other=1, arithmetic=product.dtype), factors=()
-    )
+    yield viewed(lambda source: Weighted(source, lower, named=0, other=1, arithmetic=widest), factors=())

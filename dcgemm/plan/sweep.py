@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from dcgemm.plan.assignment import Share, Turn
 from dcgemm.plan.cost import Cost
@@ -20,7 +21,7 @@ from dcgemm.spec.region import Shape, ceil_div
 from dcgemm.spec.resources import Fleet, KernelModel, Side
 
 MOST_VECTORS = 8
-_LEAST_LENGTH = 1024  # a smaller matrix is read once in any case
+_LEAST_LENGTH = 1024  # a smaller matrix takes less time to read than a task does to start
 _SHARE_SECONDS = 0.02, 5.0  # the least that repays its tasks, and the most that a failure should cost
 _SHARES_PER_SLOT = 2
 
@@ -51,6 +52,14 @@ class Sweep(Plan):
         for number, share in enumerate(shares):
             wave, worker = divmod(number, workers)
             yield Turn(share, worker, wave / waves, (wave + 1) / waves)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its `splits` run side by side, but each on a share of its own; and only a triangle must be read."""
+        figures = super().to_dict()
+        half = (
+            math.prod(self.problem.operand(self.side).shape) * self.problem.operand(self.side).itemsize // 2
+        )
+        return figures | {"splits": 1, "bytes_read_bound": min(half, figures["bytes_read"])}
 
     def area(self, rows: range) -> float:
         """Their share of the triangle."""
