@@ -1,6 +1,7 @@
 """The kernel protocol on the CPU: lays out the buffers, and calls the compiled kernels on them."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -177,5 +178,7 @@ class CpuBackend:
 def _strip_shape(values: Array, most: int) -> Shape:
     """A box of at most `most` elements that follows the array's order in memory."""
     order = np.argsort([-abs(stride) for stride in values.strides], kind="stable")
-    box = leading(tuple(values.shape[axis] for axis in order), most)
+    *outer, run = (values.shape[axis] for axis in order)
+    # A few long rows would fill no panel, and be packed one by one.
+    box = leading((*outer, min(run, max(_DEPTH_PANEL, most // math.prod(outer)))), most)
     return tuple(box[position] for position in np.argsort(order))

@@ -22,6 +22,7 @@ from dcgemm.spec.arrays import Array, DType
 # With K strided, this many steps are read side by side: few enough streams for the prefetcher,
 # and each panel still gets a run of whole cache lines.
 _STEPS_AT_ONCE = 8
+_SHORT_ROW = 2048  # bytes: too few for the processor to prefetch; doing it for it nearly doubles the speed
 
 
 def _type_copy_rows(
@@ -55,6 +56,13 @@ def _type_copy_rows(
                     vector = builder.insert_element(vector, value, i32(row * words + part))
             return builder.bitcast(vector, elements)
 
+        def prefetch_next_panel(step: Any) -> None:
+            address = moved(moved(source, i64(rows), row_stride), step, i64(rows * parts * size))
+            pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+            signature = ir.FunctionType(ir.VoidType(), [pointer.type, i32, i32, i32])
+            prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+            builder.call(prefetch, [pointer, i32(0), i32(3), i32(1)])  # to read, into L1, as data
+
         def pick(values: Any, order: list[int]) -> Any:
             return builder.shuffle_vector(values, values, ir.VectorType(i32, len(order))(order))
 
@@ -71,6 +79,9 @@ def _type_copy_rows(
         signs = builder.select(flip, elements([1.0, -1.0][:parts] * rows), elements([1.0] * parts * rows))
         orders = [list(range(part, rows * parts, parts)) for part in range(parts)]
         with cgutils.for_range(builder, steps) as loop:
+            if not adjacent.literal_value:
+                with builder.if_then(builder.icmp_unsigned("<=", row_stride, i64(_SHORT_ROW))):
+                    prefetch_next_panel(loop.index)
             step = moved(source, loop.index, step_stride)
             values = builder.fmul(load(step, elements) if adjacent.literal_value else gather(step), signs)
             place = moved(target, loop.index, i64(step_bytes))
