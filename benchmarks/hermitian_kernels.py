@@ -55,7 +55,7 @@ def _race_herk(bench: Bench, a: Any, block: Shape) -> dict[str, float]:
 
     ours()  # compiles, and fills the pool
     with threadpool_limits(1):
-        return bench.race({"ours": ours, "blas": theirs}, check, repeats=2 * bench.repeats + 1)
+        return bench.race({"ours": ours, "blas": theirs}, check, repeats=2 * bench.repeats - 1)
 
 
 def herk(bench: Bench) -> None:
@@ -99,7 +99,7 @@ def _race_hemv(bench: Bench, name: str, a: Any, side: int) -> dict[str, float]:
     contenders |= {uplo: partial(theirs, uplo.encode()) for uplo in "LU" if blas}
     symmetric_kernel(a.dtype)
     with threadpool_limits(1):
-        return bench.race(contenders, check, repeats=2 * bench.repeats + 1)
+        return bench.race(contenders, check, repeats=2 * bench.repeats - 1)
 
 
 def _mirrored_noise(n: int, side: int, dtype: str, conjugate: bool) -> Any:

@@ -21,10 +21,12 @@ from dcgemm.spec.resources import Side
 class Stages:
     """Pad, product and combine for one block, as their tasks call them."""
 
-    def __init__(self, a: Any, b: Any) -> None:
+    def __init__(self, a: Any, b: Any, method: str = "4m") -> None:
         *batch, m, k = a.shape
         self.a, self.b, self.pool = a, b, Pool(1 << 40)
-        self.backend = CpuBackend.for_shape(a.dtype, host_target(), math.prod(batch), m, b.shape[-1], k)
+        self.backend = CpuBackend.for_shape(
+            a.dtype, host_target(), math.prod(batch), m, b.shape[-1], k, method
+        )
         self.out = np.empty((*batch, m, b.shape[-1]), a.dtype)
         self.packed = self.pad()
         self.all()  # compiles, and fills the pool

@@ -333,7 +333,7 @@ def test_chosen_tiles_fit_the_registers(target):
         assert tile.lanes * dtype.itemsize <= target.vector_bytes * planes_of(dtype)
 
 
-@pytest.mark.parametrize("dtype", map(np.dtype, TYPES), ids=str)
+@pytest.mark.parametrize("dtype", [*map(np.dtype, TYPES)], ids=str)
 def test_only_complex_types_have_a_3m(dtype):
     four, three = (CpuBackend.for_shape(dtype, AVX2, 1, 2048, 2048, 2048, method) for method in ("4m", "3m"))
     if dtype.kind == "c":
@@ -341,6 +341,15 @@ def test_only_complex_types_have_a_3m(dtype):
         assert three.model.flop_rate > four.model.flop_rate
     else:
         assert three == four
+
+
+def test_3m_keeps_a_small_real_part_accurate_and_real_data_real():
+    backend = BACKENDS["3m-complex64"]
+    a, b = operands(backend, (13, 600), (35, 600))
+    assert not product(backend, a.real, b.real).imag.any()
+    a.imag *= 1e-6
+    b.real *= 1e-6
+    assert_product(product(backend, a, b).real, np.hstack([a.real, -a.imag]), np.hstack([b.real, b.imag]).T)
 
 
 FRESH_PROCESS = """
