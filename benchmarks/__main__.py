@@ -11,7 +11,18 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 
 
 def main() -> None:
-    from benchmarks import clusters, faults, gpu, hermitian, kernels, processes, stores, verification
+    from benchmarks import (
+        clusters,
+        faults,
+        gpu,
+        hermitian,
+        hermitian_kernels,
+        kernels,
+        methods,
+        processes,
+        stores,
+        verification,
+    )
     from benchmarks.harness import Bench, describe_machine
 
     suites = {
@@ -25,7 +36,10 @@ def main() -> None:
         "memory": processes.memory,
         "planning": processes.planning,
         "scaling": clusters.scaling,
+        "3m": methods.study,
         "3m-zarr": stores.three_products,
+        "herk-kernel": hermitian_kernels.herk,
+        "hemv-kernel": hermitian_kernels.hemv,
         "herk": hermitian.herk,
         "hemv": hermitian.hemv,
         "trust": stores.trust,

@@ -49,7 +49,7 @@ def test_every_benchmark_runs_at_a_small_size(tmp_path):
         f"--case={name}"
         for name in ("square", "deep", "tiny", "4097 × 4099 × 4093", "radar covariance", "triangle")
     )
-    assert tables(tmp_path, *cases) == 14
+    assert tables(tmp_path, *cases) == 18
 
 
 def test_the_gpus_benchmarks_run_at_a_small_size(tmp_path):

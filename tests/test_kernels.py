@@ -61,11 +61,6 @@ def backend(request):
     return BACKENDS.get(request.param) or cuda(*ON_A_GPU[request.param], eager=True)
 
 
-@pytest.fixture(params=BACKENDS)
-def host_backend(request):
-    return BACKENDS[request.param]
-
-
 def dirty(backend):
     """An `allocate` whose buffers hold NaN: a reused one may hold anything."""
 
@@ -224,8 +219,7 @@ def test_a_sum_is_carried_on_without_changing_any_input(backend):
     np.testing.assert_equal((a, b), before)
 
 
-def test_elements_up_to_a_diagonal_are_those_of_the_whole_sum(host_backend):
-    backend = host_backend
+def test_elements_up_to_a_diagonal_are_those_of_the_whole_sum(backend):
     a, b = operands(backend, (2, 75, 260), (1, 140, 260))
     packed, region = (pack(backend, Side.A, a), pack(backend, Side.B, b)), result_of(a, b)
     full = unpack(backend, multiply(backend, *packed, multiply(backend, *packed)), region)
@@ -249,8 +243,7 @@ def test_tiles_above_the_diagonal_are_skipped(name, diagonal):
 
 @pytest.mark.parametrize("conjugate", [False, True])
 @pytest.mark.parametrize("storage", ["c order", "fortran order", "big-endian"])
-def test_one_pass_over_the_pieces_packs_both_sides(host_backend, storage, conjugate):
-    backend = host_backend
+def test_one_pass_over_the_pieces_packs_both_sides(backend, storage, conjugate):
     a = STORAGE[storage](operands(backend, (3, 70, 300), (1,))[0])
     pieces = ((region, a[index(region)]) for region in cells(whole(a.shape), (2, 50, 170)))
     total = multiply(backend, *backend.pack_both(a.shape, pieces, conjugate, dirty(backend)))

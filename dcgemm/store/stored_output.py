@@ -16,7 +16,7 @@ from dcgemm.store import tenure
 from dcgemm.store.faults import storage_errors
 from dcgemm.store.fingerprint import array_fingerprint
 from dcgemm.store.journalled_run import JournalledRun, remove_journals, tidy
-from dcgemm.store.lease import RUN_FOLDER
+from dcgemm.store.lease import LEASES, RUN_FOLDER
 from dcgemm.store.location import Location
 from dcgemm.store.marker import Marker, read_marker
 from dcgemm.store.metadata import Json, metadata_document, stored_attributes
@@ -131,9 +131,9 @@ class StoredOutput(ABC):
     def _tidied(self, record: Json) -> Json:
         """Of a run that was cut off after it had sealed the output."""
         marker, _ = self._seen
-        left_over = (
-            marker.run == record.get("run") if marker else self.location.child(RUN_FOLDER).list_names()
-        )
+        # Some object stores go on listing folders that have been emptied.
+        remains = self.location.child(RUN_FOLDER if self.location.folder else LEASES)
+        left_over = marker.run == record.get("run") if marker else remains.list_names()
         if left_over and not self.options.dry_run:
             with tenure.held(self.location) as held:
                 if self._look() != self._seen:  # it was alive, and its result is its own caller's
