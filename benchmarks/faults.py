@@ -294,6 +294,7 @@ def _disturbed(run: Run, faults: list[str], expected: Any, seconds: float) -> li
     except HangError:
         run.found["hangs"] += 1
         run.cluster.close()
+        run.same_plan = False  # there is no result to compare
     run.found["harmed inputs"] += trial.inputs() != inputs
     run.found["other bits"] += run.same_plan and not np.array_equal(trial.visible(), expected)
     return hits

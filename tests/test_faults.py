@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -391,3 +392,8 @@ def test_a_scheduler_that_freezes_or_dies_is_named_and_the_run_resumes(job, tmp_
     assert_does_not_open(out)
     job.check(result := job.gemm(out))
     assert_partly_resumed(result)
+
+
+def test_a_scheduler_that_accepts_a_connection_and_says_nothing_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as silent, raises(ConnectionError, "cannot reach the sched"):
+        dcgemm.gemm([[1]], [[1]], client=f"tcp://127.0.0.1:{silent.getsockname()[1]}", timeout=1)

@@ -39,6 +39,16 @@ _EMBEDDED_SETTINGS = {
 _starting = threading.Lock()
 
 
+class _Impatient(Client):
+    """Dask's timeout leaves out the handshake, for which a frozen scheduler would keep it waiting."""
+
+    def __init__(self, address: str | Cluster, timeout: float) -> None:
+        Client.__init__(self, address, timeout=timeout, set_as_default=False)
+
+    def start(self, **keywords: Any) -> None:
+        Client.start(self, callback_timeout=keywords["timeout"] + 1, **keywords)
+
+
 @contextlib.contextmanager
 def connect(options: Options) -> Iterator[Client]:
     with _client(options) as client, contextlib.ExitStack() as stack:
@@ -69,11 +79,12 @@ def _client(options: Options) -> Iterator[Client]:
             f"client must be a distributed.Client or a scheduler's address, not {type(given).__name__}"
         )
     try:
-        client = Client(given, timeout=max(1, min(options.timeout, _CONNECT_SECONDS)), set_as_default=False)
+        client = _Impatient(given, timeout=max(1, min(options.timeout, _CONNECT_SECONDS)))
     except ValueError as error:
         raise InputValueError(f"client={given!r} is not a scheduler's address: {error}") from None
     except (OSError, RuntimeError) as error:
-        raise ClusterError(f"cannot reach the scheduler at {given}: {error}") from error
+        cause = str(error) or "it does not answer"
+        raise ClusterError(f"cannot reach the scheduler at {given}: {cause}") from error
     with client:
         yield client
 
