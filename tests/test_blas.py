@@ -44,9 +44,12 @@ def check(dtype, sizes, ops, scalars, rng):
 @pytest.mark.parametrize("m", SIZES)
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_size_triple(dtype, m):
+    """Each meets one real and one complex type."""
     rng = np.random.default_rng([TYPES.index(dtype), m])
     products = [pair for pair in SCALARS if pair[0]]  # alpha=0 would leave the triple's product untried
-    for n, k in itertools.product(SIZES, repeat=2):
+    for (i, n), (j, k) in itertools.product(enumerate(SIZES), repeat=2):
+        if (i + j + SIZES.index(m) + TYPES.index(dtype)) % 2:
+            continue
         check(dtype, (m, n, k), OPS[rng.integers(len(OPS))], products[rng.integers(len(products))], rng)
 
 

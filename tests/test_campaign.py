@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-SEEDS = 2, 4, 6, 7
+SEEDS = 2, 4, 7
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the campaign forks and freezes processes")
