@@ -79,7 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
     factors = ("a", operand), ("b", operand)
     gemm = command("gemm", "compute alpha*op(A)*op(B) + beta*C", *factors, out)
     verify = command("verify", "check a stored product with random probes", *factors, ("result", operand))
-    herk = command("herk", "compute alpha*op(A)*op(A)^H + beta*C, in half the time", factors[0], out)
+    herk = command("herk", "compute alpha*op(A)*op(A)^H + beta*C, a Hermitian matrix", factors[0], out)
     hemm = command("hemm", "compute alpha*A*B + beta*C from one triangle of a Hermitian A", *factors, out)
     symm = command("symm", "the same for a symmetric A", *factors, out)
     for product, flag in [*itertools.product((gemm, verify), ("--op-a", "--op-b")), (herk, "--op")]:
