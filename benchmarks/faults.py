@@ -57,6 +57,8 @@ class Run:
     def wait(self, process: BaseProcess) -> int:
         process.join(_HANG)
         if process.exitcode is None:
+            _signal(process, signal.SIGUSR1)  # for its stacks, in the log
+            process.join(1)
             end(process)
             raise HangError
         return process.exitcode
@@ -90,8 +92,8 @@ class Run:
         self.frozen = []
 
     def victim(self) -> str:
-        # One that is lost before the plan is made gives another plan.
-        self.same_plan &= bool(self.trial.marker())
+        # One that is lost before the plan is made gives another plan. A marker may be an earlier call's.
+        self.same_plan &= self.trial.is_leased_by(self.client.pid)
         return self.random.choice(sorted(self.cluster.workers))
 
 

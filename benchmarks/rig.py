@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import faulthandler
 import logging
 import multiprocessing
 import os
@@ -81,6 +82,7 @@ def as_a_command(call: Callable[[], object], log: str) -> None:
     """With the command line's signal handling, messages and exit status."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with open(log, "a", buffering=1) as sys.stderr:
+        faulthandler.register(signal.SIGUSR1)
         sys.exit(exit_status(call))
 
 

@@ -103,6 +103,13 @@ class Trial:
             return dict(json.loads(self.files.cat_file(self._path("out") + "/.dcgemm/run.json")))
         return None
 
+    def is_leased_by(self, pid: int | None) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            leases = self.files.ls(self._path("out") + "/.dcgemm/lease", detail=False)
+            documents = (self.files.cat_file(path) for path in leases if path.rpartition("/")[2].isdecimal())
+            return any(json.loads(text or "{}").get("pid") == pid for text in documents)
+        return False
+
     def visible(self) -> Any:
         """The values that a reader would take for a finished array's, if any."""
         with contextlib.suppress(FileNotFoundError):
