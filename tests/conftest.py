@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.mishaps import Patches
+
 # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -14,3 +16,13 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the measured data in ../shared/data is absent")
     return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Patches(tmp_path_factory.mktemp("operands"))

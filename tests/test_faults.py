@@ -41,16 +41,6 @@ from tests.oracle import assert_product, raises, random, snapshot, stored
 A, B, C = random((8, 5), seed=1), random((5, 8), seed=2), random((8, 8), seed=3)
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return Patches(tmp_path_factory.mktemp("operands"))
-
-
 # Stores
 
 

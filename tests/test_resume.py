@@ -14,7 +14,6 @@ from tests.mishaps import (
     METADATA,
     RECORD,
     Hold,
-    Patches,
     assert_does_not_open,
     assert_partly_resumed,
     assert_same_bits,
@@ -30,16 +29,6 @@ from tests.oracle import assert_product, raises, random, snapshot, stored
 
 A, B = random((8, 5), seed=1), random((5, 8), seed=2)
 UNIT_FLOPS = 8 * 4 * 4 * 5  # of their product, in chunks of 4
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return Patches(tmp_path_factory.mktemp("operands"))
 
 
 @pytest.fixture(scope="module")

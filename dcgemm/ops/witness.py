@@ -27,7 +27,7 @@ class Witness:
         return {"version": __version__, **self._parameters, "operands": operands}
 
     def confirm(self, run: Run, shape: Shape) -> None:
-        """Raise if an operand is no longer as it was."""
+        """Raise if an operand differs from its fingerprint."""
         for operand in self._read:
             operand.stored.check()
             if operand.fingerprint() != self.fingerprints[operand.name]:
