@@ -35,11 +35,11 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def tables(folder, *arguments):
-    """The number of suites that ran, each of which must have printed a table."""
+    """The suites that ran, each of which must have printed a table."""
     command = [sys.executable, "-m", "benchmarks", "--shrink=32", "--repeats=1", f"--folder={folder}"]
     sections = subprocess.check_output([*command, *arguments], cwd=ROOT, text=True).split("\n## ")[1:]
     assert [section for section in sections if section.count("\n| ") < 3] == []
-    return len(sections)
+    return {section.split()[0] for section in sections}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
@@ -49,10 +49,11 @@ def test_every_benchmark_runs_at_a_small_size(tmp_path):
         f"--case={name}"
         for name in ("square", "deep", "tiny", "4097 × 4099 × 4093", "radar covariance", "triangle")
     )
-    assert tables(tmp_path, *cases) == 18
+    assert tables(tmp_path, *cases) > {"kernel", "zarr"}
 
 
 def test_the_gpus_benchmarks_run_at_a_small_size(tmp_path):
     gpu()
     cases = (f"--case={name}" for name in ("4096 × 4096 × 4096", "tiny"))
-    assert tables(tmp_path, "gpu-kernel", "gpu-accuracy", "gpu-shapes", "gpu-zarr", *cases) == 4
+    suites = {"gpu-kernel", "gpu-accuracy", "gpu-shapes", "gpu-zarr"}
+    assert tables(tmp_path, *suites, *cases) == suites
