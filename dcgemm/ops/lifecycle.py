@@ -1,0 +1,127 @@
+"""The path that every operation takes: look at the output, plan, compute what is left, check it, seal it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+from dcgemm.errors import ComputeError
+from dcgemm.ops.operands import Input, open_input
+from dcgemm.ops.result import Result
+from dcgemm.ops.session import executor_for, look_for_gpus, staged
+from dcgemm.ops.verdict import Verdict
+from dcgemm.ops.witness import Witness
+from dcgemm.runtime.events import Resumed
+from dcgemm.runtime.executor import Executor
+from dcgemm.runtime.report import Tally
+from dcgemm.runtime.survey import Offer, own_offer
+from dcgemm.spec.limits import check_chunks, check_shape
+from dcgemm.spec.options import Options
+from dcgemm.spec.region import Region, Shape
+from dcgemm.store.metadata import Json
+from dcgemm.store.output import Contents, Output, Run
+from dcgemm.store.source import Source
+
+LookForGpus = Callable[[], Sequence[Offer]]
+
+
+class Choice(Protocol):
+    """What an operation's planning comes to."""
+
+    @property
+    def plan(self) -> Any:
+        """An outline, as `spec/outline.py` has it."""
+
+    @property
+    def chunks(self) -> Shape:
+        """Proposed for the output."""
+
+
+C = TypeVar("C", bound=Choice)
+
+
+class Operation(ABC, Generic[C]):
+    """Of the operands `given`, some are `read`. `parameters` is all else that decides the result."""
+
+    def __init__(
+        self,
+        given: Sequence[Input],
+        read: Sequence[Input],
+        parameters: Json,
+        contents: Contents,
+        output: Output,
+        options: Options,
+    ) -> None:
+        for operand in read:
+            check_shape(operand.name, operand.shape)
+            check_chunks(operand.name, operand.stored.layout)
+        check_shape("the result", contents.shape)
+        named = {"run_id": options.run_id} if options.run_id else {}
+        self._read, self.output, self.options = read, output, options
+        self._witness = Witness(given, read, parameters | {"missing": options.missing} | named)
+        self.contents = replace(contents, call=self._witness.call)
+
+    @abstractmethod
+    def choose(self, offers: Sequence[Offer], look_for_gpus: LookForGpus | None) -> C:
+        """Plan for these workers, or refuse. With no way to look for GPUs, the plan will not be run."""
+
+    @abstractmethod
+    def compute(self, choice: C, run: Run, executor: Executor) -> None:
+        """Give `run.sink` all that the run has not kept, and emit `Resumed`."""
+
+    def verify(self, choice: C | None, result: Source, executor: Executor) -> Verdict:
+        """With no choice, an earlier call made it. An operation that has no check must refuse the option."""
+        raise NotImplementedError
+
+    def run(self, tally: Tally) -> Result:
+        options, contents = self.options, self.contents
+        finished, verification = self.output.check(contents), None
+        if finished is None:
+            with executor_for(self._read, options) as executor:
+                choice = self.choose(executor.offers, partial(look_for_gpus, executor))
+                if not options.dry_run:
+                    executor.listeners.append(tally)
+                    verification = self._produce(choice, executor)
+        else:  # which needs no workers
+            choice = self.choose([own_offer(options.threads)], None)
+            tally(Resumed(1, choice.plan.flops))
+            verification = finished.get("verification")
+            if options.verify and not verification and not options.dry_run and finished.get("into") != "c":
+                verification = self._verify_finished()
+
+        if options.dry_run:
+            return Result(None, None, choice.plan, contents.dims, contents.coordinates)
+        unguarded = tuple(operand.name for operand in self._read if operand.stored.unguarded)
+        report = tally.report(choice.plan, unguarded, verification)
+        return Result(self.output.array(), report, choice.plan, contents.dims, contents.coordinates)
+
+    def _produce(self, choice: C, executor: Executor) -> Json | None:
+        """Returns the verdict, if there was a verification."""
+        verification = None
+        self._witness.call()  # before anything is read
+        contents = replace(self.contents, sums=choice.plan.sums)
+        with staged(self._read, executor), self.output.writing(contents, choice.chunks) as run:
+            if run.computed:
+                executor.emit(Resumed(1, choice.plan.flops))
+            else:
+                self.compute(choice, run, executor)
+                verdict = self.verify(choice, run.result(), executor) if self.options.verify else None
+                self._witness.confirm(run, contents.shape)
+                if verdict is not None and not verdict.ok:
+                    run.forget([_region(block, contents.shape) for block in verdict.bad_blocks])
+                    raise ComputeError(f"the result was not finished, as it failed its check. {verdict}")
+                verification = None if verdict is None else verdict.to_dict()
+            return run.seal(executor.each, verification)
+
+    def _verify_finished(self) -> Json:
+        result = open_input("out", self.output.array(), self.options, None).stored
+        with executor_for(self._read, self.options) as executor:
+            verdict = self.verify(None, result, executor)
+        if not verdict.ok:
+            raise ComputeError(f"the finished result fails its check. {verdict}")
+        return verdict.to_dict()
+
+
+def _region(block: tuple[slice, ...], shape: Shape) -> Region:
+    return tuple(range(length)[part] for length, part in zip(shape, block, strict=True))
