@@ -19,6 +19,7 @@ from dcgemm.plan.planner import Plan, plan_with_chunks
 from dcgemm.plan.sweep import Sweep, plan_sweep
 from dcgemm.plan.traffic import least_read
 from dcgemm.plan.verification import WIDTHS, plan_check
+from dcgemm.runtime.multiplying import Multiplying
 from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of, gpu_fleet_of
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
@@ -36,6 +37,7 @@ class Planned:
     backend: Backend[Any, Any]
     plan: Plan
     chunks: Shape  # proposed for the output
+    phase: type[Multiplying] = Multiplying
 
 
 def plan_product(
