@@ -9,11 +9,8 @@ from distributed import Client, LocalCluster
 
 from dcgemm.runtime.workspace import reserved_bytes
 
-LOOPBACK = {
-    "host": "127.0.0.1",
-    "dashboard_address": "127.0.0.1:0",
-    "worker_dashboard_address": "127.0.0.1:0",
-}
+# Without Dask's dashboards, for which each process would load Bokeh. Workers serve HTTP on `host`.
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 import dask
 import distributed.utils
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster, rejoin, secede
+from distributed import Client, LocalCluster, Worker, rejoin, secede
 from distributed.comm import inproc
 from distributed.deploy.cluster import Cluster
 from distributed.threadpoolexecutor import thread_state
@@ -47,6 +47,14 @@ class _Impatient(Client):
 
     def start(self, **keywords: Any) -> None:
         Client.start(self, callback_timeout=keywords["timeout"] + 1, **keywords)
+
+
+class _BareWorker(Worker):
+    """Given an address for it, `LocalCluster` insists on a dashboard, and Bokeh takes a second to load."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        keywords["dashboard"] = False
+        super().__init__(*arguments, **keywords)
 
 
 @contextlib.contextmanager
@@ -138,6 +146,7 @@ def _embedded_client(threads: int) -> Client:
             n_workers=1,
             threads_per_worker=threads,
             processes=False,
+            worker_class=_BareWorker,
             protocol="inproc://",
             dashboard_address="127.0.0.1:0",
             worker_dashboard_address="127.0.0.1:0",

@@ -20,6 +20,7 @@ class Roster:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.scheduler = str(client.scheduler and client.scheduler.address)
+        self.readings: dict[str, dict[str, int]] = {}  # of the workspaces' meters, by token, as last heard
         self._signs_of_life: dict[str, tuple[float, float]] = {}  # the scheduler's time of the last, and ours
 
     @property
@@ -42,6 +43,8 @@ class Roster:
             alive = worker["status"] == "running" and (worker["last_seen"] != beat or self.embedded)
             signs[address] = worker["last_seen"], now if alive else heard
         self._signs_of_life = signs
+        meters = (worker["metrics"].get("dcgemm", {}) for worker in workers.values())
+        self.readings = {token: reading for by_token in meters for token, reading in by_token.items()}
         patience = _WORKER_PATIENCE + 2 * self.interval
         return {address for address, (_, heard) in signs.items() if now - heard < patience}
 

@@ -8,7 +8,6 @@ import contextlib
 import pickle
 import queue
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from distributed import Worker, get_worker, secede
 from dcgemm.errors import DcgemmError, RunError
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.runtime import malloc
+from dcgemm.runtime.meter import Meter
 from dcgemm.runtime.phase import Briefing, Needs
 from dcgemm.runtime.pool import Pool, mapped
 from dcgemm.store.source import Porter
@@ -70,7 +70,8 @@ class Workspace(Generic[J]):
         self.pool = Pool(terms.needs.memory.buffers, terms.needs.space)
         self.cancellation = Cancellation()
         self._porters = {stream: _porters(count) for stream, count in terms.needs.porters.items()}
-        self._counts: Counter[str] = Counter()
+        reads_for_itself = "product" in self._porters and not terms.needs.gpu
+        self.meter = Meter(None if reads_for_itself else "product")
         self._running = 0
         self._changed = threading.Condition()
         malloc.job_began()
@@ -82,16 +83,15 @@ class Workspace(Generic[J]):
 
     @contextlib.contextmanager
     def working(self, stream: str) -> Iterator[None]:
-        """Count the block's time on a core, in nanoseconds, and keep the workspace open until it ends."""
+        """Time the block, and keep the workspace open until it ends."""
         with self._changed:
             self.stop_if_closed()
             self._running += 1
-        start = time.thread_time_ns()
         try:
-            yield
+            with self.meter.timing(stream):
+                yield
         finally:
             with self._changed:
-                self._counts[stream] += time.thread_time_ns() - start
                 self._running -= 1
                 self._changed.notify_all()
 
@@ -104,8 +104,7 @@ class Workspace(Generic[J]):
             with self.working(stream):
                 yield porter
         finally:
-            with self._changed:
-                self._counts.update(porter.counts)
+            self.meter.add(porter.counts)
             porter.counts.clear()
             self._porters[stream].put(porter)
 
@@ -125,9 +124,7 @@ class Workspace(Generic[J]):
 
     def take_counts(self) -> Counter[str]:
         """Since they were last taken."""
-        with self._changed:
-            counts, self._counts = self._counts, Counter()
-        return counts
+        return self.meter.take()
 
     def close(self) -> None:
         """Stop the running tasks, so that none writes after the caller has returned."""
@@ -156,6 +153,10 @@ def device_bytes(worker_id: str) -> tuple[int, int]:
     return sum(w.terms.needs.memory.device for w in running), sum(w.pool.held for w in running)
 
 
+def _readings(worker: Worker) -> dict[str, dict[str, int]]:
+    return {workspace.terms.token: workspace.meter.read() for workspace in _open_on(worker.id)}
+
+
 def _open_on(worker_id: str) -> list[Workspace[Any]]:
     with _open_lock:
         return [workspace for workspace in _open if workspace.terms.worker_id == worker_id]
@@ -182,6 +183,7 @@ def open_workspace(terms: Terms, sealed: Sealed[Briefing] | None) -> Workspace[B
         workspace = Workspace(job, terms)
         with _open_lock:
             _open.add(workspace)
+    worker.metrics = worker.metrics | {"dcgemm": _readings}  # not in place: a heartbeat may be reading it
     job.prepare()
     return workspace
 

@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import functools
+import logging
 import re
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 import tenacity
@@ -15,6 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 PATIENCE = 15  # seconds
+retries = ContextVar("retries", default=0)  # that this thread has made
 
 _LASTING_ERRORS = FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError
 _LASTING_CODES = "ENOSPC EDQUOT EFBIG EROFS ENAMETOOLONG ELOOP EINVAL ENOSYS EXDEV"
@@ -32,12 +35,19 @@ def _may_pass(error: BaseException) -> bool:
     return bool(kinds & _NETWORK_FAILURES) or getattr(error, "status", None) in (429, 500, 502, 503, 504)
 
 
+def _note_retry(attempt: tenacity.RetryCallState) -> None:
+    retries.set(retries.get() + 1)
+    error = attempt.outcome and attempt.outcome.exception()
+    logging.getLogger(__name__).info("trying the store again after %s", type(error).__name__)
+
+
 # One instance serves all calls. tenacity's decorator makes a `threading.local` for each, and collecting one
 # while Dask's profiler looks at the threads deadlocks Python before 3.11.9.
 _retrying = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_may_pass),
     wait=tenacity.wait_random_exponential(0.05, max=2),
     stop=tenacity.stop_after_delay(PATIENCE) & tenacity.stop_after_attempt(2),
+    before_sleep=_note_retry,
     reraise=True,
 )
 
