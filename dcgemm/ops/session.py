@@ -15,7 +15,7 @@ from dcgemm.spec.options import Options
 def executor_for(operands: Sequence[Input], options: Options) -> Iterator[Executor]:
     with connect(options) as client:
         roster, stored = Roster(client), [operand.stored for operand in operands if not operand.staging]
-        yield Executor(roster, wait_for_offers(roster, stored, options.timeout), options)
+        yield Executor(roster, wait_for_offers(roster, stored, options.timeout), options, lambda _: None)
 
 
 def look_for_gpus(executor: Executor) -> Sequence[Offer]:

@@ -1,15 +1,67 @@
-"""What a run tells its listeners. The report and the progress bar are both made from these."""
+"""What a run tells its listeners. The report, the progress bar, the logs and the dashboard all read these."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+
+from dcgemm.spec.outline import Outline
+from dcgemm.spec.region import Region
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Outline
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """Work that earlier runs have done. What is left of the plan comes next."""
+
+    share: float
+    flops: int
+    kept: Mapping[Region, tuple[range, ...]] = field(default_factory=dict)  # ranges of K, by write unit
+
+
+@dataclass(frozen=True)
+class PhaseBegan:
+    name: str
+
+
+@dataclass(frozen=True)
+class WorkerJoined:
+    """For one phase."""
+
+    worker: str
+    slots: int
+
+
+@dataclass(frozen=True)
+class WorkerLeft:
+    """Before the phase's end. Another worker will do the work that it had in hand."""
+
+    worker: str
+    flops_lost: int
+
+
+@dataclass(frozen=True)
+class WorkTaken:
+    worker: str
+    work: Hashable
+
+
+@dataclass(frozen=True)
+class WorkDone:
+    worker: str
+    work: Hashable
 
 
 @dataclass(frozen=True)
 class TaskEnded:
     worker: str
-    stream: str  # "pad", "product" or "combine"
+    stream: str  # such as "pad", "product" or "combine"
     flops: int
+    work: Hashable
+    block: Region | None  # of the output, if its flops went to less than all of the work's patch
 
 
 @dataclass(frozen=True)
@@ -20,24 +72,29 @@ class Counted:
 
 
 @dataclass(frozen=True)
-class WorkerJoined:
+class Metered:
+    """A reading of a worker's `Meter` in this phase. It may be older than the last."""
+
     worker: str
-    slots: int
+    reading: Counter[str]
 
 
 @dataclass(frozen=True)
-class WorkerLeft:
-    worker: str
-    flops_lost: int  # which another worker will do again
+class RollCalled:
+    """About twice a second, even while nothing else happens."""
 
 
-@dataclass(frozen=True)
-class Resumed:
-    """Work that earlier runs have done."""
-
-    share: float
-    flops: int
-
-
-Event = Resumed | TaskEnded | Counted | WorkerJoined | WorkerLeft
+Event = (
+    Planned
+    | Resumed
+    | PhaseBegan
+    | WorkerJoined
+    | WorkerLeft
+    | WorkTaken
+    | WorkDone
+    | TaskEnded
+    | Counted
+    | Metered
+    | RollCalled
+)
 Listener = Callable[[Event], None]

@@ -15,10 +15,10 @@ from dask.typing import Key
 from distributed import Future, KilledWorker
 
 from dcgemm.errors import ClusterError, ComputeError, DcgemmError
+from dcgemm.runtime import events
 from dcgemm.runtime.cluster import embedded_client, in_background
 from dcgemm.runtime.demand import Demand
 from dcgemm.runtime.errands import Errand, Errands, Item, Value
-from dcgemm.runtime.events import Event, Listener, TaskEnded, WorkerJoined, WorkerLeft
 from dcgemm.runtime.phase import Phase
 from dcgemm.runtime.roster import Roster
 from dcgemm.runtime.survey import Offer, Survey, fleet_of, no_worker, wait_for_offers
@@ -39,10 +39,12 @@ _MOST_ATTEMPTS = 8  # at one piece of work, which may itself be what kills its w
 class Executor:
     """The workers of one job. Its phases run one after another, each within `fleet.memory`."""
 
-    def __init__(self, roster: Roster, offers: Sequence[Offer], options: Options) -> None:
-        self.roster, self.offers, self.options = roster, offers, options
+    def __init__(
+        self, roster: Roster, offers: Sequence[Offer], options: Options, monitor: events.Listener
+    ) -> None:
+        self.roster, self.offers, self.options, self._monitor = roster, offers, options, monitor
         self.fleet = fleet_of(offers, options.memory)
-        self.listeners: list[Listener] = []
+        self.listeners: list[events.Listener] = [monitor]
 
     def run(self, phase: Phase[Any]) -> None:
         if not phase.finished:
@@ -62,9 +64,11 @@ class Executor:
         if not self.fleet.remote:
             return self
         roster = Roster(embedded_client(CPU_COUNT))
-        return Executor(roster, wait_for_offers(roster, (), self.options.timeout), self.options)
+        return Executor(
+            roster, wait_for_offers(roster, (), self.options.timeout), self.options, self._monitor
+        )
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: events.Event) -> None:
         for listener in self.listeners:
             listener(event)
 
@@ -72,6 +76,7 @@ class Executor:
 class _Execution:
     def __init__(self, executor: Executor, phase: Phase[Any]) -> None:
         self._executor, self._phase, self._roster = executor, phase, executor.roster
+        self._emit = executor.emit
         self._windows: dict[str, Window] = {}
         self._ended: queue.SimpleQueue[tuple[Window, Key, Outcome]] = queue.SimpleQueue()
         self._changed: set[Window] = set()
@@ -81,6 +86,7 @@ class _Execution:
         self._last_usable = time.monotonic()
 
     def run(self) -> None:
+        self._emit(events.PhaseBegan(self._phase.name))
         try:
             self._recruit(self._executor.offers)
             next_roll_call = time.monotonic() + self._roster.interval
@@ -98,19 +104,24 @@ class _Execution:
         for window in list(self._changed):
             with self._dealing_with(window):
                 window.advance()
-                for work in window.completed():
-                    self._phase.finish(work)
+                self._finish_completed(window)
         # One piece of work each in turn, so that the first worker does not take it all.
         while self._phase.has_work and (hungry := [w for w in self._windows.values() if w.wants_work]):
             for window in sorted(hungry, key=lambda w: len(w.in_hand)):
                 if self._phase.has_work:
                     self._changed.add(window)
                     with self._dealing_with(window):
-                        window.take(self._phase.take())
+                        self._emit(events.WorkTaken(window.address, work := self._phase.take()))
+                        window.take(work)
         for window in list(self._changed):
             with self._dealing_with(window):
                 window.flush()
         self._changed = set()
+
+    def _finish_completed(self, window: Window) -> None:
+        for work in window.completed():
+            self._phase.finish(work)
+            self._emit(events.WorkDone(window.address, work))
 
     def _collect(self, until: float) -> None:
         """Wait for a task to end, and deal with all that have."""
@@ -139,18 +150,25 @@ class _Execution:
             raise ComputeError(f"a task failed on worker {window.address}: {error!r}") from error
 
     def _account(self, window: Window, key: Key, outcome: Outcome) -> None:
+        work = window.work_of(key)
         if not isinstance(outcome, Future):
-            self._phase.receive(window.work_of(key), outcome.result())
+            window.received = window.received + outcome.result().counts
+            self._emit(events.Metered(window.address, window.received))
+            self._phase.receive(work, outcome.result())
         elif outcome.status in FAILED:
             outcome.result()
         submit = window.finish(key)
         self._changed.add(window)
-        self._executor.emit(TaskEnded(window.address, submit.stream, submit.flops))
+        self._emit(events.TaskEnded(window.address, submit.stream, submit.flops, work, submit.block))
 
     def _roll_call(self) -> None:
         working = self._roster.working()
         for address in self._windows.keys() - working:
             self._abandon(self._windows[address])
+        for window in self._windows.values():
+            if reading := self._roster.readings.get(window.builder.token):
+                self._emit(events.Metered(window.address, Counter(reading)))
+        self._emit(events.RollCalled())
         if self._phase.has_work:
             self._recruit(self._survey.offers(working - self._windows.keys(), patience=0.05))
         self._demand.adjust(self._phase.has_work)
@@ -166,7 +184,7 @@ class _Execution:
                 self._last_usable = time.monotonic()  # even one that another job holds is worth waiting for
                 if offer.has_room(self._phase.needs):
                     self._windows[offer.address] = self._open_window(offer)
-                    self._executor.emit(WorkerJoined(offer.address, offer.slots))
+                    self._emit(events.WorkerJoined(offer.address, offer.slots))
 
     def _open_window(self, offer: Offer) -> Window:
         job, needs, builder = self._phase.job, self._phase.needs, self._phase.builder(offer.local)
@@ -178,10 +196,9 @@ class _Execution:
         return Window(self._roster, offer.address, builder, needs, opening, self._ended.put)
 
     def _abandon(self, window: Window) -> None:
-        for work in window.completed():
-            self._phase.finish(work)
+        self._finish_completed(window)
         self._dismiss([window], patience=0)
-        self._executor.emit(WorkerLeft(window.address, sum(progress.flops for progress in window.in_hand)))
+        self._emit(events.WorkerLeft(window.address, sum(progress.flops for progress in window.in_hand)))
         for progress in window.in_hand:
             self._phase.give_back(progress.work)
             self._attempts[progress.work] += 1

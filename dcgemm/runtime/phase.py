@@ -61,6 +61,7 @@ class Submit:
     nbytes: int = 0  # of its result
     flops: int = 0
     succeeds: Key | None = None  # a partial sum that it carries on, and whose bytes it takes over
+    block: Region | None = None  # of the output, to which its flops go
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,12 @@ class Phase(ABC, Generic[W]):
 
     @abstractmethod
     def receive(self, work: W, receipt: Receipt) -> None: ...
+
+    @property
+    def name(self) -> str:
+        """That of its tasks, if they are of one kind."""
+        streams = list(self.needs.porters)
+        return streams[0] if len(streams) == 1 else "multiply"
 
     @property
     def has_work(self) -> bool:

@@ -6,6 +6,7 @@ to it in order, each only when its result fits in the plan's window beside the v
 
 import concurrent.futures
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from dask.typing import Key
 from distributed import Future
 
 from dcgemm.runtime.cluster import in_background
+from dcgemm.runtime.opaque import opaque
 from dcgemm.runtime.phase import Builder, Instruction, Needs, Receipt, Release, Send, Submit
 from dcgemm.runtime.roster import Roster
 from dcgemm.runtime.workspace import WorkerUnavailableError
@@ -64,6 +66,7 @@ class Window:
     ) -> None:
         self.roster, self.client, self.address, self.builder = roster, roster.client, address, builder
         self.in_hand: list[Progress] = []
+        self.received: Counter[str] = Counter()  # the sum of its receipts
         self._needs, self._notify = needs, notify
         self._bytes = self._products = 0
         self._values: dict[Key, _Value] = {opening.key: _Value(0)}
@@ -109,7 +112,7 @@ class Window:
     def flush(self) -> None:
         """Send the new tasks to the scheduler in one graph."""
         if self._unsent and self.in_hand:
-            graph = {task.key: task for task, _ in self._unsent}
+            graph = {task.key: task if self.roster.embedded else opaque(task) for task, _ in self._unsent}
             priorities = {task.key: priority for task, priority in self._unsent}
             layer = MaterializedLayer(graph, annotations={"priority": priorities.get})
             futures = self.client.get(
