@@ -1,0 +1,1 @@
+"""Shows jobs: a page and metrics on the scheduler, a report file, and logs. All read a run's events."""

@@ -1,0 +1,129 @@
+"""The map of a job's output, in a bounded number of cells."""
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from dcgemm.plan.assignment import Share
+from dcgemm.plan.planner import Plan
+from dcgemm.plan.tiling import divide, pieces
+from dcgemm.spec.diagonal import on_diagonal, transposed
+from dcgemm.spec.region import Region, Shape, intersect, whole
+
+MOST_CELLS = 4096
+_ALL = 1 - 1e-6
+
+
+class State(IntEnum):
+    WAITING = 0
+    COMPUTING = 1
+    PARTLY_STORED = 2
+    STORED = 3
+    RESUMED = 4
+
+
+class BlockMap:
+    """A cell is a block, or an even share of the output if there are too many of those."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._problem = problem = plan.problem
+        tiling = plan.tiling
+        blocks = tuple(map(pieces, problem.shape, tiling.patch, tiling.pad, tiling.block))
+
+        def block_edges(axis: int, length: int) -> Iterator[int]:
+            for side in divide(range(length), tiling.patch[axis]):
+                yield from (block.stop for _, block in tiling.blocks_along(axis, side, length))
+
+        self._edges = [
+            [0, *block_edges(axis, length)] if n == blocks[axis] else [length * i // n for i in range(n + 1)]
+            for axis, (length, n) in enumerate(zip(problem.shape, _coarsened(blocks), strict=True))
+        ]
+        # Each layer holds fractions of a cell's work.
+        shape = [len(edges) - 1 for edges in self._edges]
+        self._resumed, self._stored, self._summed, self._taken = np.zeros((4, *shape))
+        self._worker = np.zeros(shape, int)
+        self._in_hand: dict[Share, Counter[Region]] = {}  # the flops that each block has had
+
+    def resume(self, share: float, kept: Mapping[Region, Sequence[range]]) -> None:
+        if share == 1:
+            self._resumed[...] = 1
+            return
+        for unit, spans in kept.items():
+            for cell, covered in self._cells(unit):
+                self._resumed[cell] += covered * sum(map(self._part_of_k, spans))
+
+    def take(self, work: Hashable, worker: int) -> None:
+        if isinstance(work, Share):
+            self._in_hand[work] = Counter()
+            for cell, covered in self._mirrored_cells(work.patch):
+                self._taken[cell] += covered
+                self._worker[cell] = worker
+
+    def advance(self, work: Hashable, block: Region | None, flops: int) -> None:
+        if isinstance(work, Share) and flops:
+            block = intersect(block or work.patch, work.patch)
+            self._in_hand[work][block] += flops
+            self._sum(block, flops)
+
+    def release(self, work: Hashable, stored: bool) -> None:
+        if isinstance(work, Share):
+            for block, flops in self._in_hand.pop(work).items():
+                self._sum(block, -flops)
+            for cell, covered in self._mirrored_cells(work.patch):
+                self._taken[cell] -= covered
+                self._stored[cell] += covered * self._part_of_k(work.depth) * stored
+
+    def to_dict(self) -> dict[str, Any]:
+        stored = self._resumed + self._stored
+        states = {
+            State.RESUMED: self._resumed > _ALL,
+            State.STORED: stored > _ALL,
+            State.COMPUTING: self._taken > 1e-12,
+            State.PARTLY_STORED: stored > 0,
+        }
+        return {
+            "edges": self._edges,
+            "state": np.select(list(states.values()), list(states)).ravel().tolist(),
+            "percent": np.rint(100 * (stored + self._summed).clip(0, 1)).astype(int).ravel().tolist(),
+            "worker": self._worker.ravel().tolist(),
+        }
+
+    def _sum(self, block: Region, flops: int) -> None:
+        problem = self._problem
+        part = flops / problem.flops * problem.computed(whole(problem.shape)) / problem.computed(block)
+        for cell, covered in self._mirrored_cells(block):
+            self._summed[cell] += covered * part
+
+    def _part_of_k(self, span: range) -> float:
+        return max(len(span), 1) / max(self._problem.depth, 1)
+
+    def _mirrored_cells(self, region: Region) -> Iterator[tuple[Shape, float]]:
+        yield from self._cells(region)
+        if self._problem.hermitian and not on_diagonal(region):
+            yield from self._cells(transposed(region))
+
+    def _cells(self, region: Region) -> Iterator[tuple[Shape, float]]:
+        """Those that a region touches, and how much of each it covers."""
+        for along in itertools.product(*map(_overlaps, region, self._edges)):
+            cell, covered = zip(*along, strict=True)
+            yield cell, math.prod(covered)
+
+
+def _overlaps(span: range, edges: list[int]) -> Iterator[tuple[int, float]]:
+    for at in range(bisect.bisect(edges, span.start) - 1, bisect.bisect_left(edges, span.stop)):
+        start, stop = edges[at : at + 2]
+        yield at, (min(stop, span.stop) - max(start, span.start)) / (stop - start)
+
+
+def _coarsened(blocks: Shape) -> list[int]:
+    cells = list(blocks)
+    while math.prod(cells) > MOST_CELLS:
+        longest = cells.index(max(cells))
+        cells[longest] = (cells[longest] + 1) // 2
+    return cells
