@@ -27,6 +27,7 @@ Value = Any  # of LLVM IR
 _STRIP = 4  # rows at once: their sums fill half of 16 registers
 _PANEL_ROWS, _PANEL_COLUMNS = 256, 1024  # summed from zero, which keeps the rounding error small
 _COPIED_BYTES = 256 << 10
+_AHEAD_BYTES = 768
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -96,6 +97,7 @@ class _StripKernel:
         x_columns: Value,
         y_columns: Value,
         conjugate_columns: Value,
+        ahead: Value,
     ) -> None:
         builder, rows, parts = self.builder, range(self.rows), range(self.parts)
         starts, x_places, y_places = (
@@ -115,6 +117,7 @@ class _StripKernel:
             xs, sums = [x, self._swapped(x)], [self.vector(-0.0)] * self.parts
             for row in rows:
                 values = self._load(starts[row], loop.index, self.lanes)
+                self._prefetch(builder.add(starts[row], ahead), loop.index)
                 for part, dot in enumerate(dots[row]):
                     builder.store(self._multiply_add(values, xs[part], builder.load(dot)), dot)
                     sums[part] = self._multiply_add(values, factors[row][part], sums[part])
@@ -163,6 +166,13 @@ class _StripKernel:
     def _load(self, address: Value, position: Value, lanes: int) -> Value:
         return self.builder.load(self._pointer(address, position, lanes), align=1)
 
+    def _prefetch(self, address: Value, position: Value) -> None:
+        """Of data that will be read once."""
+        pointer = self.builder.bitcast(self._pointer(address, position, self.lanes), cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[_I32] * 3])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(function, [pointer, _I32(0), _I32(0), _I32(1)])
+
     def _add_to(self, address: Value, position: Value, value: Value) -> None:
         pointer = self._pointer(address, position, value.type.count)
         self.builder.store(self.builder.fadd(self.builder.load(pointer, align=1), value), pointer, align=1)
@@ -207,19 +217,27 @@ def symmetric_kernel(dtype: DType) -> Kernel:
         def operands(v: int, row: int, gap: int, column: int, steps: int) -> tuple[Any, ...]:
             of_rows = at(x_rows, v, row), at(y_rows, v, row), gap * size, conjugate_rows
             of_columns = at(x_columns, v, column), at(sums, v, column % _PANEL_COLUMNS), conjugate_columns
-            return steps, at(piece, row, column), gap * piece.strides[0], *of_rows, *of_columns
+            ahead = (
+                _STRIP * piece.strides[0] if gap == 1 else _AHEAD_BYTES
+            )  # the next strip, or the same rows
+            return steps, at(piece, row, column), gap * piece.strides[0], *of_rows, *of_columns, ahead
 
         for top in range(0, rows, _PANEL_ROWS):
-            # A strip takes a row from each quarter of the panel: long runs of memory read a third faster.
-            gap, odd_rows = divmod(min(rows - top, _PANEL_ROWS), _STRIP)
+            strips, odd_rows = divmod(min(rows - top, _PANEL_ROWS), _STRIP)
             for left in range(0, columns, _PANEL_COLUMNS):
                 right = min(columns, left + _PANEL_COLUMNS)
                 sums.fill(0)
-                for n in range(gap + odd_rows):
-                    row, count = (top + n, _STRIP) if n < gap else (top + (_STRIP - 1) * gap + n, 1)
+                # A strip takes a row from each quarter of the panel: long runs of memory read a third faster.
+                # But at the edge of the band, neighbouring rows have more in common.
+                inside = left - min(rows, top + _PANEL_ROWS) >= lowest and right - top <= highest + 1
+                gap, spacing = (strips, 1) if inside else (1, _STRIP)
+                for n in range(strips + odd_rows):
+                    row, count = (
+                        (top + n * spacing, _STRIP) if n < strips else (top + (_STRIP - 1) * strips + n, 1)
+                    )
                     # First the whole vectors that all its rows have in the band, then each row's rest.
                     start = max(left, row + (count - 1) * gap + lowest)
-                    common = max(0, min(right, row + highest + 1) - start) // width if n < gap else 0
+                    common = max(0, min(right, row + highest + 1) - start) // width if n < strips else 0
                     for v in range(vectors if common else 0):
                         _add_strip(_STRIP, width, parts, real_bytes, operands(v, row, gap, start, common))
                     for r in range(count if common * width < right - left else 0):
