@@ -104,7 +104,7 @@ def test_a_failed_run_exits_with_1_and_no_traceback(run, tmp_path):
     command = [sys.executable, "-m", "dcgemm", "gemm", "a.zarr", "b.npy", "out", "--op-b", "T", "--json"]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert (ended.returncode, ended.stdout) == (1, "")
-    [message] = ended.stderr.splitlines()
+    [message] = [line for line in ended.stderr.splitlines() if "watch it at" not in line]
     assert "a: chunk c/1/0" in message
     assert json.loads(run("info out --json")[1])["finished"] is False
 
