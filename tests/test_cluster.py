@@ -1,7 +1,9 @@
 """Products on real worker processes, which may differ, come and go."""
 
+import _thread
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -402,6 +404,23 @@ def test_a_task_may_run_a_product_on_its_own_worker(single):
         return dcgemm.gemm([1, 2], [3, 4], client=distributed.get_client()).array
 
     assert single.submit(task).result(timeout=120) == 11
+
+
+def test_a_worker_may_start_a_thread_while_dask_profiles_it(single):
+    """Tasks start threads all the time. Here the collector does so, to meet the one bad moment."""
+
+    def sample():
+        threshold, frames = gc.get_threshold(), lambda: sys._current_frames()  # a frame yet to be allocated
+        gc.callbacks.append(lambda *_: _thread.start_new_thread(int, ()))
+        gc.set_threshold(1)
+        try:
+            return all(threading.get_ident() in frames() for _ in range(10)) and gc.isenabled()
+        finally:
+            gc.set_threshold(*threshold)
+            gc.callbacks.pop()
+
+    dcgemm.gemm([1], [1], client=single)
+    assert single.submit(sample).result(timeout=20)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")

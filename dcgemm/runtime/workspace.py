@@ -18,7 +18,7 @@ from distributed import Worker, get_worker, secede
 
 from dcgemm.errors import DcgemmError, RunError
 from dcgemm.kernels.protocol import Cancellation
-from dcgemm.runtime import malloc
+from dcgemm.runtime import malloc, sampling
 from dcgemm.runtime.meter import Meter
 from dcgemm.runtime.phase import Briefing, Needs
 from dcgemm.runtime.pool import Pool, mapped
@@ -167,6 +167,7 @@ _reserving = threading.Lock()
 
 def open_workspace(terms: Terms, sealed: Sealed[Briefing] | None) -> Workspace[Briefing]:
     """The first task of a job on each worker."""
+    sampling.make_safe()
     worker = get_worker()
     if worker.id != terms.worker_id:  # restarted on the same port; Dask would redo all its tasks at once
         raise WorkerUnavailableError("the worker was replaced")

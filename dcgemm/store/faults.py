@@ -41,8 +41,7 @@ def _note_retry(attempt: tenacity.RetryCallState) -> None:
     logging.getLogger(__name__).info("trying the store again after %s", type(error).__name__)
 
 
-# One instance serves all calls. tenacity's decorator makes a `threading.local` for each, and collecting one
-# while Dask's profiler looks at the threads deadlocks Python before 3.11.9.
+# One instance serves all calls. tenacity's decorator would copy it for each.
 _retrying = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_may_pass),
     wait=tenacity.wait_random_exponential(0.05, max=2),
