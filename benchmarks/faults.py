@@ -6,7 +6,6 @@ The same call is then repeated until it succeeds. Whatever looks finished, at an
 import contextlib
 import math
 import multiprocessing
-import os
 import random
 import signal
 import sys
@@ -25,17 +24,12 @@ import numpy as np
 
 from benchmarks.cases import Case
 from benchmarks.harness import Bench, heading, row
-from benchmarks.rig import Cluster, as_a_command, end, s3_server, spawn
+from benchmarks.rig import HANG, Cluster, HangError, as_a_command, end, s3_server, send, spawn
 from benchmarks.trials import OUTPUTS, SHAPES, STORES, Trial
 
 RUNS = 200
 _RIGS = 3  # side by side, since each spends most of its time waiting
-_HANG = 120  # seconds; an undisturbed job takes a few
 _FAILURES = "wrong results", "other bits", "harmed inputs", "hangs", "errors", "tasks left behind"
-
-
-class HangError(Exception):
-    pass
 
 
 class Run:
@@ -55,12 +49,11 @@ class Run:
         self.client = spawn(as_a_command, call, str(self.log))
 
     def wait(self, process: BaseProcess) -> int:
-        process.join(_HANG)
+        process.join(HANG)
         if process.exitcode is None:
-            _signal(process, signal.SIGUSR1)  # for its stacks, in the log
-            process.join(1)
+            error = self.cluster.hang(client=process)
             end(process)
-            raise HangError
+            raise error
         return process.exitcode
 
     def finished(self) -> bool:
@@ -82,12 +75,12 @@ class Run:
         self.found["errors"] += self.wait(self.client) != 0
 
     def freeze(self, process: BaseProcess) -> None:
-        _signal(process, signal.SIGSTOP)
+        send(process, signal.SIGSTOP)
         self.frozen.append(process)
 
     def thaw(self) -> None:
         for process in self.frozen:
-            _signal(process, signal.SIGCONT)
+            send(process, signal.SIGCONT)
         time.sleep(1.5 * bool(self.frozen))  # for their late writes
         self.frozen = []
 
@@ -97,18 +90,13 @@ class Run:
         return self.random.choice(sorted(self.cluster.workers))
 
 
-def _signal(process: BaseProcess, number: int) -> None:
-    if process.pid and process.is_alive():
-        os.kill(process.pid, number)
-
-
 def kill_client(run: Run) -> None:
     end(run.client)
 
 
 def stop_client(number: int, run: Run) -> None:
     start = time.monotonic()
-    _signal(run.client, number)
+    send(run.client, number)
     run.wait(run.client)
     run.slowest_stop = max(run.slowest_stop, time.monotonic() - start)
     with run.cluster.client() as observer:
@@ -127,7 +115,7 @@ def kill_scheduler(run: Run) -> None:
 
 def freeze_scheduler(run: Run) -> None:
     assert run.cluster.scheduler
-    _signal(run.cluster.scheduler, signal.SIGSTOP)
+    send(run.cluster.scheduler, signal.SIGSTOP)
     run.wait(run.client)
     run.cluster.close()
 

@@ -1,6 +1,7 @@
 """A scheduler, workers, an S3 server and clients, each a process of its own that can be killed or frozen."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import errno
 import faulthandler
@@ -13,6 +14,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -20,13 +22,19 @@ from distributed import Client, Scheduler, Worker
 from zarr.storage import LocalStore, WrapperStore
 
 from dcgemm.cli.main import exit_status
+from dcgemm.runtime.cluster import in_background
 
 WORKERS = 2
+HANG = 120  # seconds; an undisturbed job takes a few
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 # Forked from a process that has done the imports, a new one starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "benchmarks.faults", "dcgemm.ops.gemm", "dcgemm.ops.herk", "s3fs"])
+_context.set_forkserver_preload(["benchmarks.faults", "benchmarks.preload"])
+
+
+class HangError(Exception):
+    pass
 
 
 class FlakyStore(WrapperStore[LocalStore]):
@@ -60,7 +68,13 @@ def spawn(function: Callable[..., object], *arguments: Any) -> BaseProcess:
 
 def _quietly(function: Callable[..., object], *arguments: Any) -> None:
     logging.disable()
+    faulthandler.register(signal.SIGUSR1)
     function(*arguments)
+
+
+def send(process: BaseProcess, number: int) -> None:
+    if process.pid and process.is_alive():
+        os.kill(process.pid, number)
 
 
 def end(*processes: BaseProcess) -> None:
@@ -82,7 +96,6 @@ def as_a_command(call: Callable[[], object], log: str) -> None:
     """With the command line's signal handling, messages and exit status."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with open(log, "a", buffering=1) as sys.stderr:
-        faulthandler.register(signal.SIGUSR1)
         sys.exit(exit_status(call))
 
 
@@ -92,7 +105,7 @@ class Cluster:
         self.workers: dict[str, BaseProcess] = {}
 
     def restore(self) -> None:
-        """Replace whatever has died, and wait until all are there."""
+        """Replace whatever has died, and wait until all are there and answer."""
         if not (self.scheduler and self.scheduler.is_alive()):
             self.close()
             port = free_port()
@@ -104,6 +117,17 @@ class Cluster:
         with self.client() as client:
             while {w["name"] for w in client.scheduler_info(-1)["workers"].values()} != self.workers.keys():
                 time.sleep(0.05)
+            # A run rides out a worker that has deadlocked, so nothing else would show one.
+            if not concurrent.futures.wait([in_background(client, partial(client.run, int))], HANG).done:
+                raise self.hang()
+
+    def hang(self, **others: BaseProcess) -> HangError:
+        """Has each process print its threads' stacks. One that is frozen prints none."""
+        for name, process in (others | {"scheduler": self.scheduler} | self.workers).items():
+            print(f"\n{name}:", file=sys.stderr, flush=True)
+            send(process, signal.SIGUSR1)
+            time.sleep(1)
+        return HangError()
 
     def add_worker(self) -> None:
         name = f"worker-{time.monotonic_ns()}"
