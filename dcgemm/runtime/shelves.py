@@ -3,21 +3,24 @@
 import secrets
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from distributed import Client, Future
+from distributed import Client, Future, get_worker
 
 from dcgemm.errors import ComputeError
 from dcgemm.runtime.pool import mapped
 from dcgemm.spec.arrays import Array, Piece
 from dcgemm.spec.region import Region, cell_of, cells, index, shape_of, size_of, within
-from dcgemm.store.source import Porter, View
+from dcgemm.store.source import Porter, Source, View
 
 _SIDE = 512  # of what is kept of an array that has no chunks
 
 _shelves: "weakref.WeakValueDictionary[str, Shelf]" = weakref.WeakValueDictionary()
+_owners: "weakref.WeakValueDictionary[str, Shelves]" = (
+    weakref.WeakValueDictionary()
+)  # in the caller's process
 
 
 class Shelf:
@@ -29,7 +32,8 @@ class Shelf:
 
     def __init__(self, token: str, room: int) -> None:
         self.chunks: dict[Region, Array] = {}
-        self._token, self._room, self._lock = token, room, threading.Lock()
+        self.worker_id, self.capacity = get_worker().id, room
+        self._room, self._lock = room, threading.Lock()
         _shelves[token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,6 +44,13 @@ class Shelf:
             fits = nbytes <= self._room
             self._room -= nbytes * fits
         return fits
+
+
+def kept_bytes(worker_id: str) -> int:
+    """What a worker's shelves may come to hold, which jobs must leave free."""
+    return sum(
+        shelf.capacity for ref in _shelves.valuerefs() if (shelf := ref()) and shelf.worker_id == worker_id
+    )
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,8 @@ class Shelves:
     def __init__(self, client: Client, room: int) -> None:
         self.token, self._client, self._room = f"0{secrets.token_hex(8)}", client, room
         self._futures: dict[str, Future[Shelf]] = {}
+        self.homes: dict[Hashable, str] = {}
+        _owners[self.token] = self
 
     def put_up(self, addresses: set[str]) -> None:
         """On workers that have come since. Nothing waits for them: a shelf is only ever a saving."""
@@ -86,3 +99,11 @@ class Shelves:
             )
         for address in self._futures.keys() - addresses:
             self._futures.pop(address).release()
+            self.homes = {work: home for work, home in self.homes.items() if home != address}
+
+
+def homes_of(source: Source | None) -> dict[Hashable, str] | None:
+    """If the source reads through shelves, the worker that first did each piece of work on it."""
+    if isinstance(source, Shelved):
+        return _owners[source.token].homes
+    return homes_of(source.source) if isinstance(source, View) else None
