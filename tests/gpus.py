@@ -7,7 +7,7 @@ import pytest
 
 from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.kernels.cuda.gpu import NoGpuError, find_gpu
-from dcgemm.kernels.cuda.model import CudaModel, Route
+from dcgemm.kernels.cuda.model import CudaModel
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def gpu(with_kernels=False):
 
 class EagerModel(CudaModel):
     def suits_tensor_cores(self, shape, depth):
-        return self.route is not Route.CUBLAS
+        return self.route.on_tensor_cores
 
 
 class EagerBackend(CudaBackend):
@@ -44,4 +44,4 @@ class EagerBackend(CudaBackend):
 
 
 def cuda(dtype, route, eager=False):
-    return (EagerBackend if eager else CudaBackend)(np.dtype(dtype), gpu(route is not Route.CUBLAS), route)
+    return (EagerBackend if eager else CudaBackend)(np.dtype(dtype), gpu(route.on_tensor_cores), route)

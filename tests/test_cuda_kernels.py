@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dcgemm.kernels.cuda import compiler, halves
-from dcgemm.kernels.cuda.model import Route
+from dcgemm.kernels.cuda import compiler, halves, symmetric
+from dcgemm.kernels.cuda.routes import Route
 from dcgemm.spec.resources import Side
 from tests.gpus import cuda
-from tests.oracle import assert_product, random
+from tests.oracle import TYPES, assert_product, random
 from tests.test_kernels import multiply, pack, product, result_of, unpack
 
 M, N, K = 1793, 1700, 1000  # enough tiles to fill an H100
@@ -73,6 +73,26 @@ def test_the_split_is_as_accurate_as_cublas(kind):
     assert (errors(result, a, b) <= errors(product(peer, a, b), a, b)).all()
 
 
+@pytest.mark.parametrize("kind", HELD)
+def test_the_split_holds_the_same_data_for_3m(kind):
+    backend, counts = cuda("complex64", Route.SPLIT_3M, eager=True), Counter()
+    a, b = made(HELD[kind])
+    assert_product(product(backend, a, b, counts), a, b.T)
+    assert not counts["fallbacks"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "route"),
+    [("complex64", Route.SPLIT_3M), ("complex64", Route.CUBLAS_3M), ("complex128", Route.CUBLAS_3M)],
+)
+def test_3m_shows_in_a_tiny_imaginary_part(dtype, route):
+    """Three real products lose it in their difference, and four would not."""
+    a, b = (x.real + 1e-20j * x.imag for x in (random((600, 600), dtype, seed) for seed in (1, 2)))
+    result, exact = product(cuda(dtype, route, eager=True), a, b), a @ b.T
+    assert_product(result[:9], a[:9], b.T)
+    assert np.linalg.norm((result - exact).imag) > 0.5 * np.linalg.norm(exact.imag)
+
+
 @pytest.mark.parametrize("route", [Route.SPLIT, Route.FAST])
 @pytest.mark.parametrize("kind", NOT_HELD)
 def test_what_the_split_cannot_hold_goes_to_cublas_and_is_counted(kind, route):
@@ -133,8 +153,15 @@ def test_blocks_larger_than_the_staging_buffer_arrive_whole():
     np.testing.assert_array_equal(product(backend, b, a.mT.copy().mT), b @ a.mT)
 
 
-@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("route", [route for route in Route if route.on_tensor_cores])
 @pytest.mark.parametrize("file", ["split.cu", "product.cu"])
-def test_the_sources_compile(file, fast):
+def test_hoppers_sources_compile(file, route):
     pytest.importorskip("cupy", reason="needs CuPy, but no GPU")
-    assert compiler.cubin(file, **halves.constants(fast)).startswith(b"\x7fELF")
+    assert compiler.cubin(file, "90", **halves.constants(route)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("file", ["symmetric.cu", "conjugate.cu"])
+def test_the_other_sources_compile_for_the_oldest_gpu(file, dtype):
+    pytest.importorskip("cupy", reason="needs CuPy, but no GPU")
+    assert compiler.cubin(file, "75", **symmetric.constants(np.dtype(dtype))).startswith(b"\x7fELF")

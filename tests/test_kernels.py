@@ -16,7 +16,7 @@ import pytest
 from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.kernels.cpu.target import AVX2, AVX512, NEON, SSE2, host_target
 from dcgemm.kernels.cpu.tile import Tile, choose_tile, planes_of, standard_tile
-from dcgemm.kernels.cuda.model import Route
+from dcgemm.kernels.cuda.routes import Route
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.kernels.reference import ReferenceBackend
 from dcgemm.spec.region import cells, index, shape_of, whole
@@ -53,6 +53,8 @@ ON_A_GPU = {
     **{f"cuda-cublas-{dtype}": (dtype, Route.CUBLAS) for dtype in TYPES},
     "cuda-split": ("complex64", Route.SPLIT),
     "cuda-fast": ("complex64", Route.FAST),
+    "cuda-split-3m": ("complex64", Route.SPLIT_3M),
+    **{f"cuda-cublas-3m-{dtype}": (dtype, Route.CUBLAS_3M) for dtype in TYPES[2:]},
 }
 
 
@@ -104,10 +106,10 @@ def product(backend, a, b, counts=None, **packing):
 def operands(backend, a_shape, b_shape, coarse=False):
     """Coarse values multiply and add exactly.
 
-    Two routes need them: cuBLAS orders its sums by a block's shape, and the fast one keeps 11 bits.
+    Some routes need them: cuBLAS orders its sums by a block's shape, and the fast one keeps 11 bits.
     """
     values = random(a_shape, backend.dtype, seed=1), random(b_shape, backend.dtype, seed=2)
-    coarse |= getattr(backend, "route", None) in (Route.CUBLAS, Route.FAST)
+    coarse |= getattr(backend, "route", None) in (Route.CUBLAS, Route.CUBLAS_3M, Route.FAST)
     return [np.round(16 * x) / 16 if coarse else x for x in values]
 
 

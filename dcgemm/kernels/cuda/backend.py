@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from dcgemm.errors import ComputeError
-from dcgemm.kernels.cuda import cublas, halves
+from dcgemm.kernels.cuda import cublas, elements, halves
 from dcgemm.kernels.cuda.gpu import Gpu
 from dcgemm.kernels.cuda.lanes import borrowed_lane
 from dcgemm.kernels.cuda.library import DeviceArray, cupy
-from dcgemm.kernels.cuda.model import CudaModel, Route, choose_route
+from dcgemm.kernels.cuda.model import CudaModel, choose_route
+from dcgemm.kernels.cuda.routes import Route
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.spec.arrays import Allocate, DType, Piece
 from dcgemm.spec.region import Region, Shape, index, round_up
@@ -84,8 +85,10 @@ class CudaBackend:
     space = DeviceSpace()
 
     @classmethod
-    def for_shape(cls, dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool = False) -> "CudaBackend":
-        return cls(dtype, gpu, choose_route(dtype, gpu, shape, depth, fast))
+    def for_shape(
+        cls, dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool = False, method: str = "4m"
+    ) -> "CudaBackend":
+        return cls(dtype, gpu, choose_route(dtype, gpu, shape, depth, fast, method))
 
     @functools.cached_property
     def model(self) -> CudaModel:
@@ -94,8 +97,8 @@ class CudaBackend:
     def prepare(self) -> None:
         with _queueing:
             cublas.handle()
-            if self.route is not Route.CUBLAS:
-                halves.kernels(self.model.fast)
+            if self.route.on_tensor_cores:
+                halves.kernels(self.route)
 
     def pack(
         self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
@@ -108,9 +111,10 @@ class CudaBackend:
     ) -> tuple[DeviceBlock, DeviceBlock]:
         with borrowed_lane() as lane, lane.stream:
             values = lane.upload(shape, self.dtype, pieces, conjugate, allocate)
-            dense = values if values.flags.c_contiguous else values.mT
-            twin = cupy.conjugate(dense, out=allocate(dense.shape, self.dtype))
-            return self.pad(values, allocate), self.pad(twin if dense is values else twin.mT, allocate)
+            block = self.pad(values, allocate)
+            if self.dtype.kind != "c":
+                return block, block
+            return block, self.pad(elements.conjugated(values, allocate), allocate)
 
     def multiply(
         self,
@@ -128,7 +132,7 @@ class CudaBackend:
         began, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
         with _queueing, _product_stream():
             began.record()
-            new = self.queue_product(a, b, total, result)
+            new = self.queue_product(a, b, total, result, diagonal)
             ended.record()
         ended.synchronize()
         if counts is not None:
@@ -144,24 +148,29 @@ class CudaBackend:
     # The stages of `pack` and `multiply`, which work on the current stream. Profiles time them apart.
 
     def pad(self, values: DeviceArray, allocate: Allocate) -> DeviceBlock:
-        if self.route is Route.CUBLAS:
+        if not self.route.on_tensor_cores:
             return DeviceBlock(values, None)
-        return DeviceBlock(values, halves.split(values, self.model.fast, allocate))
+        return DeviceBlock(values, halves.split(values, self.route, allocate))
 
     def new_sum(self, a: DeviceBlock, b: DeviceBlock, allocate: Allocate) -> DeviceArray:
         shape = _result_shape(a, b)
         return allocate((*shape[:-2], *map(round_up, shape[-2:], self.model.tile)), self.dtype)
 
     def queue_product(
-        self, a: DeviceBlock, b: DeviceBlock, total: DeviceSum | None, result: DeviceArray
+        self,
+        a: DeviceBlock,
+        b: DeviceBlock,
+        total: DeviceSum | None,
+        result: DeviceArray,
+        diagonal: int | None = None,
     ) -> DeviceSum:
         old, fell_back = total and total.data, False
         if a.split and b.split and self.model.suits_tensor_cores(_result_shape(a, b), a.values.shape[-1]):
             fell_back = not halves.can_multiply(a.split, b.split)
             if not fell_back:
-                halves.multiply(a.split, b.split, old, result, self.model.fast)
+                halves.multiply(a.split, b.split, old, result, self.route, diagonal)
                 return DeviceSum(result)
-        cublas.multiply(a.values, b.values, old, result)
+        cublas.multiply(a.values, b.values, old, result, self.route.is_3m, diagonal)
         return DeviceSum(result, fell_back)
 
 

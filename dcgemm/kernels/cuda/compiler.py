@@ -1,4 +1,4 @@
-"""Compiles this folder's CUDA C++ with NVRTC, in about a second and with no headers or toolkit.
+"""Compiles this folder's CUDA C++ with NVRTC, in about a second and with no toolkit or headers but our own.
 
 `cupy.RawModule` will not do: it cannot target sm_90a, and it flushes subnormal numbers to zero.
 """
@@ -6,17 +6,23 @@
 from importlib import resources
 from typing import Any
 
+import numpy as np
+
 from dcgemm.kernels.cuda.library import cupy
+from dcgemm.spec.arrays import DType
+
+_HEADERS = "layout.cuh", "number.cuh"
 
 
-def cubin(file: str, **constants: int) -> bytes:
-    """Needs no GPU."""
+def cubin(file: str, capability: str, **constants: int | str) -> bytes:
+    """For a compute capability such as "90". Needs no GPU."""
     nvrtc, folder = cupy.cuda.nvrtc, resources.files(__package__)
-    source = "\n".join(folder.joinpath(name).read_text("utf-8") for name in ("layout.cuh", file))
-    definitions = (f"-D{name}={value:d}" for name, value in constants.items())
-    program = nvrtc.createProgram(source, file, (), ())
+    source, *headers = (folder.joinpath(name).read_bytes() for name in (file, *_HEADERS))
+    architecture = "sm_90a" if capability == "90" else f"sm_{capability}"
+    definitions = (f"-D{name}={value}" for name, value in constants.items())
+    program = nvrtc.createProgram(source.decode(), file, headers, [name.encode() for name in _HEADERS])
     try:
-        nvrtc.compileProgram(program, ["-arch=sm_90a", "-std=c++17", *definitions])
+        nvrtc.compileProgram(program, [f"-arch={architecture}", "-std=c++17", *definitions])
         return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"NVRTC cannot compile {file}: {nvrtc.getProgramLog(program)}") from error
@@ -24,7 +30,12 @@ def cubin(file: str, **constants: int) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-def load(file: str, **constants: int) -> Any:
+def load(file: str, **constants: int | str) -> Any:
     module = cupy.cuda.Module()
-    module.load(cubin(file, **constants))
+    module.load(cubin(file, cupy.cuda.Device().compute_capability, **constants))
     return module
+
+
+def number(dtype: DType) -> dict[str, int | str]:
+    """The constants that make number.cuh's `Number` this type."""
+    return {"REAL": "float" if np.finfo(dtype).bits == 32 else "double", "PARTS": 1 + (dtype.kind == "c")}

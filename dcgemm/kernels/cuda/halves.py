@@ -10,6 +10,7 @@ import numpy as np
 from dcgemm.kernels.batches import stacks
 from dcgemm.kernels.cuda import compiler
 from dcgemm.kernels.cuda.library import DeviceArray, cupy
+from dcgemm.kernels.cuda.routes import Route
 from dcgemm.spec.arrays import Allocate, Array
 from dcgemm.spec.region import Region, Shape, ceil_div, index
 
@@ -52,21 +53,21 @@ def can_multiply(a: Halves, b: Halves) -> bool:
     return any(not a.flaws[flaw].any() and not b.flaws[flaw].any() for flaw in ("lossy", "uneven"))
 
 
-def stages(depth: int, fast: bool) -> int:
-    return ceil_div(depth * TILE * (4 if fast else 8), _STAGE_BYTES)
+def stages(depth: int, route: Route) -> int:
+    return 3 * ceil_div(depth, 64) if route.is_3m else ceil_div(depth, 64 if route is Route.FAST else 32)
 
 
-def _tile_bytes(depth: int, fast: bool) -> tuple[int, int, int]:
+def _tile_bytes(depth: int, route: Route) -> tuple[int, int, int]:
     """Of the slabs, the rows and the flaws."""
-    return stages(depth, fast) * _STAGE_BYTES, TILE * _ROW_BYTES, _FLAWS.itemsize
+    return stages(depth, route) * _STAGE_BYTES, TILE * _ROW_BYTES, _FLAWS.itemsize
 
 
-def split_bytes(shape: Shape, fast: bool) -> int:
+def split_bytes(shape: Shape, route: Route) -> int:
     *batch, rows, depth = shape
-    return math.prod(batch) * ceil_div(rows, TILE) * sum(_tile_bytes(depth, fast))
+    return math.prod(batch) * ceil_div(rows, TILE) * sum(_tile_bytes(depth, route))
 
 
-def constants(fast: bool) -> dict[str, int]:
+def constants(route: Route) -> dict[str, int]:
     """What the CUDA sources leave to this file."""
     return {
         "TILE": TILE,
@@ -74,13 +75,14 @@ def constants(fast: bool) -> dict[str, int]:
         "RING": _RING,
         "SPLIT_ROWS": _SPLIT_ROWS,
         "SPLIT_DEPTH": _SPLIT_DEPTH,
-        "FAST": fast,
+        "FAST": int(route is Route.FAST),
+        "THREE": int(route.is_3m),
     }
 
 
 @functools.cache
-def kernels(fast: bool) -> dict[str, Any]:
-    pads, products = (compiler.load(file, **constants(fast)) for file in ("split.cu", "product.cu"))
+def kernels(route: Route) -> dict[str, Any]:
+    pads, products = (compiler.load(file, **constants(route)) for file in ("split.cu", "product.cu"))
     product, driver = products.get_function("product"), cupy.cuda.driver
     driver.funcSetAttribute(
         product.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, _SHARED_BYTES
@@ -88,12 +90,12 @@ def kernels(fast: bool) -> dict[str, Any]:
     return {"measure": pads.get_function("measure"), "split": pads.get_function("split"), "product": product}
 
 
-def split(values: DeviceArray, fast: bool, allocate: Allocate) -> Halves:
+def split(values: DeviceArray, route: Route, allocate: Allocate) -> Halves:
     """`values` is dense, with either of its last two axes the fastest. Waits for the stream."""
     *batch, height, depth = values.shape
     tiles = (*batch, ceil_div(height, TILE))
-    memory: DeviceArray = allocate((split_bytes(values.shape, fast),), np.dtype(np.uint8))
-    first, second, _ = (math.prod(tiles) * nbytes for nbytes in _tile_bytes(depth, fast))
+    memory: DeviceArray = allocate((split_bytes(values.shape, route),), np.dtype(np.uint8))
+    first, second, _ = (math.prod(tiles) * nbytes for nbytes in _tile_bytes(depth, route))
     slabs, rows, flaws = (
         part.reshape(*tiles, -1)
         for part in (memory[:first], memory[first:][:second], memory[first + second :])
@@ -103,21 +105,24 @@ def split(values: DeviceArray, fast: bool, allocate: Allocate) -> Halves:
     launch = (math.prod(tiles) * TILE // _SPLIT_ROWS * ceil_div(depth, _SPLIT_DEPTH),), (_SPLIT_THREADS,)
     strides = (stride // values.itemsize for stride in values.strides[-2:])
     block = values.data.ptr, height, depth, *strides, rows.data.ptr
-    kernels(fast)["measure"](*launch, block)
-    kernels(fast)["split"](*launch, (*block, flaws.data.ptr, slabs.data.ptr, slabs.shape[-1] // _SLAB_BYTES))
+    kernels(route)["measure"](*launch, block)
+    kernels(route)["split"](*launch, (*block, flaws.data.ptr, slabs.data.ptr, slabs.shape[-1] // _SLAB_BYTES))
     return Halves(slabs, rows, flaws.get().view(_FLAWS)[..., 0])
 
 
-def multiply(a: Halves, b: Halves, total: DeviceArray | None, result: DeviceArray, fast: bool) -> None:
+def multiply(
+    a: Halves, b: Halves, total: DeviceArray | None, result: DeviceArray, route: Route, diagonal: int | None
+) -> None:
     """result = total + A·Bᵀ. Both sums are dense, and padded to whole tiles."""
     batch, (m, n) = result.shape[:-2], result.shape[-2:]
-    sizes = tuple(map(np.int32, (m // TILE, n // TILE, a.slabs.shape[-1] // _STAGE_BYTES)))
+    highest = n if diagonal is None else diagonal
+    sizes = tuple(map(np.int32, (m // TILE, n // TILE, a.slabs.shape[-1] // _STAGE_BYTES, highest)))
     factors = [cupy.broadcast_to(x, batch + x.shape[-2:]) for x in (a.slabs, a.rows, b.slabs, b.rows)]
     for stack in stacks(batch):
         old, new = 0 if total is None else total[stack].data.ptr, result[stack]
         inputs = (word for factor in factors for word in _address_and_stride(factor[stack]))
         arguments = *inputs, old, *_address_and_stride(new), *sizes
-        kernels(fast)["product"]((new.size // TILE**2,), (_PRODUCT_THREADS,), arguments, _SHARED_BYTES)
+        kernels(route)["product"]((new.size // TILE**2,), (_PRODUCT_THREADS,), arguments, _SHARED_BYTES)
 
 
 def _address_and_stride(stack: DeviceArray) -> tuple[int, int]:

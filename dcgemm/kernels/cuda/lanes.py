@@ -39,7 +39,7 @@ class Lane:
         block = stored.mT if flipped else stored
         for region, values in itertools.chain([first], pieces):
             target = block[index(region)]
-            self._send(*((values.mT, target.mT) if flipped else (values, target)), conjugate)
+            self.send(*((values.mT, target.mT) if flipped else (values, target)), conjugate)
         return block
 
     def download(self, values: DeviceArray) -> Iterator[Piece]:
@@ -49,7 +49,7 @@ class Lane:
             self.stream.synchronize()
             yield strip, staged
 
-    def _send(self, values: Array, target: DeviceArray, conjugate: bool) -> None:
+    def send(self, values: Array, target: DeviceArray, conjugate: bool) -> None:
         """The last copy goes on while the next piece is being read."""
         for strip in map(index, _strips(target)):
             self.stream.synchronize()

@@ -7,12 +7,15 @@
 //   real first | real second | imaginary first | imaginary second
 //
 // First and second are the head and the tail of 16 steps of K or, if FAST, the heads of 32 steps.
+//
+// 3M (THREE) takes 64 steps of K in three stages of two slabs: real parts, imaginary parts, and their sums.
+// In those slabs, the places of "real" and "imaginary" hold 16 steps and the next 16.
 
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Part { REAL, IMAGINARY };
+enum Part { REAL, IMAGINARY, BOTH };
 enum Plane { FIRST, SECOND };
 
 constexpr int PLANE_DEPTH = 16;
@@ -28,7 +31,8 @@ struct Row {
 __device__ inline int start_of(int part, Plane plane) { return (2 * part + plane) * PLANE_BYTES; }
 
 // Scaling by 2^-exponent brings the row's largest part into [2^14, 2^15), near the top of fp16's range.
-__device__ inline int exponent(const Row& row) { return int(row.largest >> 23) - 127 - 14; }
+// 3M leaves a bit more, for the sum of the parts.
+__device__ inline int exponent(const Row& row) { return int(row.largest >> 23) - 127 - 14 + THREE; }
 
 // x * 2^power. In two steps, since the factor alone may not fit a float.
 __device__ inline float scaled(float x, int power) {

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from enum import Enum
 
 import numpy as np
 
 from dcgemm.kernels.cuda import halves
 from dcgemm.kernels.cuda.gpu import Gpu
 from dcgemm.kernels.cuda.lanes import STAGING_BYTES
+from dcgemm.kernels.cuda.routes import Route
 from dcgemm.spec.arrays import DType, flops_per_term
 from dcgemm.spec.region import Shape, ceil_div
 from dcgemm.spec.resources import DeviceModel, Side
@@ -16,7 +16,7 @@ from dcgemm.spec.resources import DeviceModel, Side
 # For each multiprocessor.
 _CUBLAS_RATE = 400e9
 _MEMORY_RATE = 20e9
-_STAGE_SECONDS = {False: 2.35e-6, True: 1.7e-6}  # by whether the precision is "fast"
+_STAGE_SECONDS = {Route.SPLIT: 2.35e-6, Route.FAST: 1.7e-6, Route.SPLIT_3M: 1.5e-6}
 _TILE_SECONDS = 6e-6  # to fill the ring, and to store the sums
 
 _LAUNCH_SECONDS, _SPLIT_SECONDS = 40e-6, 80e-6
@@ -28,12 +28,6 @@ _LEAST_DEPTH = 256
 _LEAST_WAVES = 1.5
 
 
-class Route(Enum):
-    CUBLAS = "cuBLAS"
-    SPLIT = "4M in split fp16"
-    FAST = "4M in fp16"
-
-
 @dataclass(frozen=True, kw_only=True)
 class CudaModel(DeviceModel):
     dtype: DType
@@ -43,9 +37,11 @@ class CudaModel(DeviceModel):
     @classmethod
     def of(cls, dtype: DType, gpu: Gpu, route: Route) -> "CudaModel":
         tile, rate = 1, _cublas_rate(dtype, gpu)
-        if route is not Route.CUBLAS:
-            tile, fast, depth = halves.TILE, route is Route.FAST, 1024
-            rate = gpu.processors * 8 * tile**2 * depth / (halves.stages(depth, fast) * _STAGE_SECONDS[fast])
+        if route.on_tensor_cores:
+            tile, depth = halves.TILE, 1024
+            rate = (
+                gpu.processors * 8 * tile**2 * depth / (halves.stages(depth, route) * _STAGE_SECONDS[route])
+            )
         return cls(
             f"{route.value} on {gpu.name}",
             (tile, tile),
@@ -59,16 +55,12 @@ class CudaModel(DeviceModel):
             route=route,
         )
 
-    @property
-    def fast(self) -> bool:
-        return self.route is Route.FAST
-
     def packed_bytes(self, side: Side, shape: Shape) -> int:
-        beside = 0 if self.route is Route.CUBLAS else halves.split_bytes(shape, self.fast)
+        beside = halves.split_bytes(shape, self.route) if self.route.on_tensor_cores else 0
         return math.prod(shape) * self.itemsize + beside
 
     def pad_seconds(self, elements: float, pads: float) -> float:
-        if self.route is Route.CUBLAS:
+        if not self.route.on_tensor_cores:
             return 0
         return pads * _SPLIT_SECONDS + self._streaming(3 * elements)  # measure, then split
 
@@ -78,7 +70,7 @@ class CudaModel(DeviceModel):
         return self._in_cublas(shape, depth)
 
     def suits_tensor_cores(self, shape: Shape, depth: int) -> bool:
-        if self.route is Route.CUBLAS or self._tiles(shape) < _LEAST_WAVES * self.gpu.processors:
+        if not self.route.on_tensor_cores or self._tiles(shape) < _LEAST_WAVES * self.gpu.processors:
             return False
         return self._on_tensor_cores(shape, depth) < self._in_cublas(shape, depth)
 
@@ -86,13 +78,15 @@ class CudaModel(DeviceModel):
         return self.sum_bytes(shape) // self.sum_bytes((1, 1))
 
     def _on_tensor_cores(self, shape: Shape, depth: int) -> float:
-        tile = _TILE_SECONDS + halves.stages(depth, self.fast) * _STAGE_SECONDS[self.fast]
+        tile = _TILE_SECONDS + halves.stages(depth, self.route) * _STAGE_SECONDS[self.route]
         return _LAUNCH_SECONDS + ceil_div(self._tiles(shape), self.gpu.processors) * tile
 
     def _in_cublas(self, shape: Shape, depth: int) -> float:
         *batch, m, n = shape
         arithmetic = flops_per_term(self.dtype) * m * n * depth / _cublas_rate(self.dtype, self.gpu)
-        return _LAUNCH_SECONDS + math.prod(batch) * max(arithmetic, self._streaming((m + n) * depth + m * n))
+        least = _LAUNCH_SECONDS * self.route.is_3m  # which takes a call for each matrix
+        each = max(arithmetic, self._streaming((m + n) * depth + m * n), least)
+        return _LAUNCH_SECONDS + math.prod(batch) * each
 
     def _streaming(self, elements: float) -> float:
         return elements * self.itemsize / (_MEMORY_RATE * self.gpu.processors)
@@ -104,14 +98,17 @@ def _cublas_rate(dtype: DType, gpu: Gpu) -> float:
     return gpu.processors * _CUBLAS_RATE / (gpu.double_slowdown if slow else 1)
 
 
-def choose_route(dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool) -> Route:
+def choose_route(dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool, method: str = "4m") -> Route:
     """For a whole product, with a (*batch, M, N) result: the split must repay its pads."""
+    plain, split = Route.CUBLAS, Route.FAST if fast else Route.SPLIT
+    if method == "3m" and dtype.kind == "c":
+        plain, split = Route.CUBLAS_3M, Route.SPLIT_3M
     if dtype != np.complex64 or not gpu.has_kernels or depth < _LEAST_DEPTH:
-        return Route.CUBLAS
+        return plain
     *batch, m, n = shape
 
     def seconds(route: Route) -> float:
         model = CudaModel.of(dtype, gpu, route)
         return model.pad_seconds(math.prod(batch) * (m + n) * depth, 2) + model.product_seconds(shape, depth)
 
-    return min(Route.CUBLAS, Route.FAST if fast else Route.SPLIT, key=seconds)
+    return min(plain, split, key=seconds)

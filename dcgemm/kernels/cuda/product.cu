@@ -1,4 +1,4 @@
-// sum = total + A·B on Hopper's tensor cores, by 4M over fp16 heads and tails.
+// sum = total + A·B on Hopper's tensor cores, by 4M or 3M over fp16 heads and tails.
 //
 // Each real product is tail·head + head·tail + head·head. Tensor cores truncate as they add, so they sum
 // only one stage of K, the small terms first, and ordinary float32 additions carry the rest (Ootomo and
@@ -6,6 +6,8 @@
 //
 // A thread block makes one tile. One thread copies stages of A and B into a ring in shared memory. Two
 // warpgroups take 64 rows each, and while one adds up its stage the other has the tensor cores.
+
+#include "layout.cuh"
 
 constexpr int WARPGROUP = 128, CONSUMERS = 2;
 constexpr int SUMS = TILE / CONSUMERS * TILE / WARPGROUP;  // per thread and part
@@ -58,10 +60,10 @@ __device__ inline void multiply_planes(float (&d)[SUMS], u64 a, u64 b, bool keep
                  : "l"(a), "l"(b), "r"(int(keep)), "n"(SIGN));
 }
 
-// sum += one stage of Ar·Br − Ai·Bi, or of Ar·Bi + Ai·Br.
+// partial = one stage of Ar·Br − Ai·Bi, or of Ar·Bi + Ai·Br; in 3M, of one real product.
 template <Part PART>
-__device__ inline void add_stage(float (&sum)[SUMS], float (&partial)[SUMS], u64 a, u64 b) {
-    constexpr int SIGN = PART == REAL ? -1 : 1;
+__device__ inline void multiply_stage(float (&partial)[SUMS], u64 a, u64 b) {
+    constexpr int SIGN = PART == REAL && !THREE ? -1 : 1;
     const auto add_term = [&](Plane of_a, Plane of_b, bool keep) {
 #pragma unroll
         for (int slab = 0; slab < STAGE_BYTES; slab += SLAB_BYTES) {
@@ -80,8 +82,11 @@ __device__ inline void add_stage(float (&sum)[SUMS], float (&partial)[SUMS], u64
     add_term(FIRST, FIRST, true);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL(partial)::"memory");
+}
+
+__device__ inline void add(float (&sum)[SUMS], float factor, const float (&partial)[SUMS]) {
 #pragma unroll
-    for (int i = 0; i < SUMS; i++) sum[i] += partial[i];
+    for (int i = 0; i < SUMS; i++) sum[i] += factor * partial[i];
 }
 
 // Strides are from one matrix to the next, in bytes. The sums are padded to whole tiles.
@@ -89,7 +94,7 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
 product(const char* a, i64 a_stride, const Row* __restrict__ a_rows, i64 a_rows_stride,
         const char* b, i64 b_stride, const Row* __restrict__ b_rows, i64 b_rows_stride,
         const float2* __restrict__ total, float2* __restrict__ sum, i64 sum_stride,
-        int tiles_down, int tiles_across, int stages) {
+        int tiles_down, int tiles_across, int stages, int diagonal) {
     extern __shared__ char memory[];
     __shared__ Barrier filled[RING], emptied[RING];
     const u32 ring = (shared_address(memory) + 1023) & ~1023;  // the swizzle repeats every 1024 bytes
@@ -98,6 +103,7 @@ product(const char* a, i64 a_stride, const Row* __restrict__ a_rows, i64 a_rows_
     const int tiles = tiles_down * tiles_across, matrix = blockIdx.x / tiles, tile = blockIdx.x % tiles;
     const int top = tile / (BAND * tiles_across) * BAND, height = min(BAND, tiles_down - top);
     const int in_band = tile - top * tiles_across, down = top + in_band % height, across = in_band / height;
+    if ((across - down - 1) * TILE >= diagonal) return;  // none of the tile is wanted
 
     if (threadIdx.x < RING) {
         filled[threadIdx.x].init(2);
@@ -130,9 +136,12 @@ product(const char* a, i64 a_stride, const Row* __restrict__ a_rows, i64 a_rows_
             const u64 of_a = descriptor(ring + 2 * slot * STAGE_BYTES + group * SLAB_BYTES / CONSUMERS);
             const u64 of_b = descriptor(ring + (2 * slot + 1) * STAGE_BYTES);
             filled[slot].wait(stage / RING);
-            add_stage<REAL>(real, partial, of_a, of_b);
-            add_stage<IMAGINARY>(imaginary, partial, of_a, of_b);
+            multiply_stage<REAL>(partial, of_a, of_b);
+            const int part = THREE ? stage % 3 : REAL;
+            add(real, part == REAL ? 1 : part == IMAGINARY ? -1 : 0, partial);
+            if (!THREE) multiply_stage<IMAGINARY>(partial, of_a, of_b);
             if (lane == 0) emptied[slot].arrive();
+            add(imaginary, THREE && part != BOTH ? -1 : 1, partial);
         }
 
         // Of every 8 columns a thread holds 2, in 2 rows that are 8 apart.

@@ -3,6 +3,8 @@
 // A warp takes 4 rows by 16 steps of K at a time, so it reads whole sectors whichever axis is contiguous.
 // A thread block takes SPLIT_ROWS by SPLIT_DEPTH.
 
+#include "layout.cuh"
+
 constexpr int LANES_PER_ROW = PLANE_DEPTH / 2;
 constexpr int THREADS = SPLIT_ROWS * LANES_PER_ROW;
 constexpr u32 INFINITY_BITS = 0x7f800000;
@@ -101,7 +103,8 @@ split(const float2* values, i64 height, i64 depth, i64 row_stride, i64 depth_str
     bool lossy = false;
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
-        const i64 k = place.first + step * PLANE_DEPTH, slab = k / SLAB_DEPTH;
+        const i64 k = place.first + step * PLANE_DEPTH;
+        const i64 slab = THREE ? k / (4 * PLANE_DEPTH) * 6 + step / 2 % 2 : k / SLAB_DEPTH;
         if (slab >= slabs_per_tile) break;
         const float2(&z)[2] = pairs[step];
         for (int i = 0; i < 2; i++) {
@@ -109,12 +112,14 @@ split(const float2* values, i64 height, i64 depth, i64 row_stride, i64 depth_str
             small += k + i < place.depth && !zero && size < SMALL;
             lossy |= magnitude(z[i]) && size < LOSSY;
         }
-        float2 parts[2] = {{scaled(z[0].x, power), scaled(z[1].x, power)},
+        float2 parts[3] = {{scaled(z[0].x, power), scaled(z[1].x, power)},
                            {scaled(z[0].y, power), scaled(z[1].y, power)}};
-        for (int part = REAL; part <= IMAGINARY; part++) {
+        parts[BOTH] = {parts[REAL].x + parts[IMAGINARY].x, parts[REAL].y + parts[IMAGINARY].y};
+        for (int part = REAL; part <= (THREE ? BOTH : IMAGINARY); part++) {
+            char* const target = tile + (slab + (THREE ? 2 * part : 0)) * SLAB_BYTES;
             const auto store = [&](Plane plane) {
-                const int byte = swizzled(in_tile, start_of(part, plane) + in_plane);
-                *reinterpret_cast<u32*>(tile + slab * SLAB_BYTES + byte) = take_halves(parts[part]);
+                const int byte = swizzled(in_tile, start_of(THREE ? step % 2 : part, plane) + in_plane);
+                *reinterpret_cast<u32*>(target + byte) = take_halves(parts[part]);
             };
             store(FAST && step % 2 ? SECOND : FIRST);
             if (!FAST) store(SECOND);

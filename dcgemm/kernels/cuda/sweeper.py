@@ -1,0 +1,67 @@
+"""The back end of a sweep on a GPU. Each running sweep borrows a stream."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from dcgemm.kernels.cuda import symmetric
+from dcgemm.kernels.cuda.backend import CudaBackend, DeviceBlock, DeviceSum
+from dcgemm.kernels.cuda.lanes import borrowed_lane
+from dcgemm.kernels.cuda.library import DeviceArray, cupy
+from dcgemm.kernels.cuda.model import CudaModel
+from dcgemm.spec.arrays import Allocate, Piece
+from dcgemm.spec.region import cells, index, leading, whole
+from dcgemm.spec.resources import Side
+
+_LARGEST_PIECE = 2 << 20  # elements
+
+
+@dataclass(frozen=True)
+class CudaSweeper(CudaBackend):
+    """Its fields and methods are those of `CpuSweeper`."""
+
+    side: Side
+    lower: bool
+    conjugate: bool
+
+    @functools.cached_property
+    def model(self) -> CudaModel:
+        return replace(CudaModel.of(self.dtype, self.gpu, self.route), name=f"one pass on {self.gpu.name}")
+
+    def prepare(self) -> None:
+        symmetric.kernels(self.dtype)
+
+    def working_bytes(self, elements: int) -> int:
+        return symmetric.tray_bytes(_LARGEST_PIECE) + elements * symmetric.sum_type(self.dtype).itemsize
+
+    def sweep(
+        self, pieces: Iterable[Piece], vectors: DeviceBlock, allocate: Allocate, counts: Counter[str]
+    ) -> DeviceSum:
+        *batch, count, length = vectors.values.shape
+        x, first = vectors.values[(0,) * len(batch)], (0,) * len(batch)
+        y: DeviceArray = allocate(
+            (*batch, length, count) if self.side is Side.A else (*batch, count, length), self.dtype
+        )
+        tray = symmetric.Tray(symmetric.tray_bytes(_LARGEST_PIECE), self.dtype, allocate)
+        with borrowed_lane() as lane, lane.stream:
+            sums = symmetric.new_sums(x, allocate)
+
+            def empty_tray() -> None:
+                began, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
+                began.record()
+                tray.add_to(sums, x, self.lower, self.conjugate)
+                ended.record()
+                ended.synchronize()
+                counts["device"] += round(cupy.cuda.get_elapsed_time(began, ended) * 1e6)
+                tray.clear()
+
+            for (*_, rows, columns), values in pieces:
+                shape = values.shape[-2:]
+                for part in cells(whole(shape), leading(shape, _LARGEST_PIECE)):
+                    corner = rows.start + part[0].start, columns.start + part[1].start
+                    while not tray.put(lane, *corner, values[first][index(part)]):
+                        empty_tray()
+            empty_tray()
+            symmetric.round_sums(sums, y[first].T if self.side is Side.A else y[first])
+        return DeviceSum(y)
