@@ -23,16 +23,18 @@ _SIGNED = ("--alpha", "--beta", "--shape")
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(build_parser().parse_args(list(_joined(sys.argv[1:] if argv is None else argv))))
-    name = arguments.pop("command")
+    name, verbose = arguments.pop("command"), arguments.pop("verbose")
     if name in _PRODUCTS:
         name, arguments["operation"] = "product", name
-    return exit_status(lambda: importlib.import_module(f"dcgemm.cli.{name}").run(**arguments))
+    return exit_status(lambda: importlib.import_module(f"dcgemm.cli.{name}").run(**arguments), verbose)
 
 
-def exit_status(command: Callable[[], object]) -> int:
+def exit_status(command: Callable[[], object], verbose: bool = False) -> int:
     """0 done, 1 the run or its check failed, 2 bad input, or 128 plus the signal that stopped it."""
+    from dcgemm.cli.logs import logging_to_stderr
+
     try:
-        with _stopping_on_sigterm():
+        with _stopping_on_sigterm(), logging_to_stderr(verbose):
             command()
     except DcgemmError as error:
         print(f"dcgemm: {error}", file=sys.stderr)
@@ -73,6 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
         for positional, text in positionals:
             sub.add_argument(positional, metavar=positional.upper(), help=text)
         sub.add_argument("--json", dest="as_json", action="store_true", help="print the outcome as JSON")
+        sub.add_argument("--verbose", action="store_true", help="log the plan, the phases and the progress")
         return sub
 
     operand, out = "a Zarr array or a .npy file", ("out", "the Zarr array to create")
@@ -128,6 +131,12 @@ def build_parser() -> argparse.ArgumentParser:
     profile.add_argument("--largest", type=_typed(count), default=8192, metavar="N", help="default: 8192")
     profile.add_argument("--dtype", default="complex64", metavar="TYPE", help="default: complex64")
     _add_options(profile, "threads precision")
+
+    doctor = command("doctor", "show what each worker has, and how fast it reads and writes a store")
+    doctor.add_argument("path", nargs="?", metavar="PATH", help="a folder or URL to try, or an array to read")
+    doctor.add_argument("--workers", type=_typed(count), default=1, metavar="N", help="wait for this many")
+    doctor.add_argument("--timeout", default=30, metavar="SECONDS", help="of each wait; default: 30")
+    _add_options(doctor, "client scheduler_file threads storage_options")
 
     demo = command("demo", "make two matrices, multiply them out of core, and check the result")
     demo.add_argument("--size", type=_typed(count), default=4096, metavar="N", help="default: 4096")

@@ -214,9 +214,10 @@ def _product_seconds(problem: Problem, kernel: KernelModel, tiling: Tiling) -> f
     batch, cuts = math.prod(problem.shape[:-2]), (problem.shape[-2:], tiling.patch[-2:], tiling.pad[-2:])
     m, n = map(padded, *cuts, kernel.tile)
     down, across = map(pieces, *cuts, tiling.block[-2:])
-    fetched = (m * across + n * down) * problem.depth + 2 * m * n * ceil_div(problem.depth, tiling.depth)
+    fetched = (m * across + n * down) * problem.depth * kernel.packed_itemsize
+    fetched += 2 * m * n * ceil_div(problem.depth, tiling.depth) * kernel.itemsize
     arithmetic = flops_per_term(problem.dtype) * m * n * problem.depth / kernel.flop_rate
     share = (
         min(1, (1 + max(kernel.tile) / n) / 2) if problem.hermitian else 1
     )  # tiles on the diagonal are whole
-    return batch * share * (arithmetic + fetched * kernel.itemsize / _STREAM_RATE)
+    return batch * share * (arithmetic + fetched / _STREAM_RATE)

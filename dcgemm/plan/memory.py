@@ -18,7 +18,7 @@ PARTIALS_HELD = 4  # per patch: one being written, two being folded, and their s
 # What no buffer accounts for: Python objects, thread stacks, Dask's logs, the ends of pages.
 _RESERVE, _RESERVE_SHARE = 6 << 20, 0.02
 _TASK_RECORD = 4 << 10
-_DEVICE_PAGE = 2 << 20  # to which a GPU rounds each allocation
+DEVICE_PAGE = 2 << 20  # to which a GPU rounds each allocation
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def footprint(
         return Footprint(window, running, scratch)
     # The window is one account, so blocks that travel to or from the caller could fill it on the host.
     travels = fleet.remote and any(x and x.resident for x in (problem.a, problem.b, problem.c, out))
-    pages = _buffers_held(problem, tiling) * _DEVICE_PAGE
+    pages = _buffers_held(problem, tiling) * DEVICE_PAGE
     return Footprint(window, running, scratch + window * travels, window + running + pages)
 
 

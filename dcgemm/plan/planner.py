@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from dask.utils import format_bytes, format_time
@@ -57,9 +58,21 @@ class Plan:
                 yield transposed(region)
 
     @property
+    def flops(self) -> int:
+        return self.problem.flops
+
+    @property
+    def blocks(self) -> int:
+        return self.cost.blocks
+
+    @property
     def sums(self) -> str:
         """What a partial sum's range stands for. Those of two kinds do not add up."""
         return "K"
+
+    def portion(self, span: range) -> Fraction:
+        """How much of an element's work a partial sum with this range holds."""
+        return Fraction(max(len(span), 1), max(self.problem.depth, 1))
 
     @property
     def device(self) -> str:

@@ -31,10 +31,9 @@ class Remainder:
     @functools.cached_property
     def _share_done(self) -> Fraction:
         problem = self.plan.problem
-        done = sum(
-            problem.computed(unit) * max(len(k), 1) for unit, ranges in self.kept.items() for k in ranges
-        )
-        return Fraction(done, problem.computed(whole(problem.shape)) * max(problem.depth, 1) or 1)
+        portion = functools.cache(self.plan.portion)
+        done = sum(problem.computed(unit) * portion(k) for unit, ranges in self.kept.items() for k in ranges)
+        return Fraction(done, problem.computed(whole(problem.shape)) or 1)
 
     def stored(self) -> Iterator[Share]:
         """The partial sums that are waiting to be folded."""

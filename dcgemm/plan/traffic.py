@@ -67,7 +67,7 @@ def factor_reads(problem: Problem, kernel: KernelModel, tiling: Tiling, workers:
     bands = (
         side + beside + (min(beside, (side - 1) * workers) if tiling.step_depth >= problem.depth else beside)
     )
-    packing = (bands + side) / side * math.prod(problem.a.shape) * kernel.itemsize / kernel.pack_rate
+    packing = (bands + side) / side * math.prod(problem.a.shape) * kernel.packed_itemsize / kernel.pack_rate
     passes = bands / side
     return [
         Transfer(
@@ -94,7 +94,7 @@ def _operand_reads(
             repeats *= patches
     repeats *= min(in_a_row, workers)
     read = _one_pass(layout, cuts)
-    packing = math.prod(layout.shape) * kernel.itemsize / kernel.pack_rate
+    packing = math.prod(layout.shape) * kernel.packed_itemsize / kernel.pack_rate
     return Transfer(*(repeats * x for x in (read.tasks, read.nbytes, read.seconds + packing, read.waiting)))
 
 

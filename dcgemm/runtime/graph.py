@@ -91,7 +91,7 @@ class GraphBuilder(Builder[Share | Fold]):
         diagonal = block[-2].start - block[-1].start if problem.computed(block) < size_of(block) else None
         task = self._task("product", tasks.product, *operands, total and TaskRef(total), diagonal)
         nbytes = 0 if total else self.plan.kernel.sum_bytes(shape_of(block))
-        yield Submit(task, "product", nbytes, flops_per_term(problem.dtype) * wanted * len(k), total)
+        yield Submit(task, "product", nbytes, flops_per_term(problem.dtype) * wanted * len(k), total, block)
         if total:
             yield Release(total)
         return task.key

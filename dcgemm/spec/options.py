@@ -95,6 +95,14 @@ def _label(value: Any) -> str:
     return str(value)
 
 
+def _html_file(value: Any) -> str:
+    """By its name, so that it cannot replace an operand."""
+    path = os.path.expanduser(os.fsdecode(value))
+    if not path.lower().endswith((".html", ".htm")) or "://" in path or "\0" in path:
+        raise ValueError('expected a local file such as "run.html"')
+    return os.path.abspath(path)
+
+
 def _one_of(*choices: str) -> Check:
     def check(value: Any) -> str:
         choice = str(value).lower()
@@ -118,6 +126,7 @@ def _option(default: Any, check: Check, metavar: str | None, help: str, flag: st
 class Options:
     memory: int | None = _option(None, size_in_bytes, "SIZE", "most memory to add to a worker, such as 2GiB")
     client: Any = _option(None, _as_given, "ADDRESS", "a Dask scheduler to run on", flag="scheduler")
+    scheduler_file: str | None = _option(None, os.fspath, "FILE", "or the file in which it wrote its address")
     threads: int | None = _option(None, count, "N", "compute slots of the embedded cluster")
     device: str = _option("auto", _one_of("auto", "cpu", "cuda"), "NAME", "auto, cpu or cuda")
     device_memory: int | None = _option(None, size_in_bytes, "SIZE", "most memory to add to a worker's GPU")
@@ -135,6 +144,7 @@ class Options:
     run_id: str | None = _option(None, _label, "NAME", "names an update in place, which is then applied once")
     dry_run: bool = _option(False, _switch, None, "plan only; write nothing")
     progress: bool | None = _option(None, _switch, None, "show a progress bar (default: on a terminal)")
+    report: str | None = _option(None, _html_file, "FILE", "write a report that opens offline, as run.html")
     storage_options: dict[str, Any] | None = _option(None, _mapping, "JSON", "fsspec's options for URLs")
     scratch: str | None = _option(None, os.fspath, "FOLDER", "where Dask operands are staged")
     timeout: float = _option(300.0, _seconds, "SECONDS", "longest wait for a worker")

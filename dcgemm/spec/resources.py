@@ -50,11 +50,15 @@ class KernelModel:
 
     name: str
     tile: tuple[int, int]  # M and N of a block are padded to multiples of these
-    itemsize: int  # bytes per packed or accumulated element
+    itemsize: int  # bytes per accumulated element
     flop_rate: float  # per slot and second, counting the padding
     pack_rate: float  # packed bytes per slot and second
     depth_panel: int = 0  # K is packed in equal panels of at most this length; 0 for one panel
     scratch: int = 0  # bytes that a running pad needs beside its result
+
+    @property
+    def packed_itemsize(self) -> int:
+        return self.itemsize
 
     def depth_panels(self, depth: int) -> tuple[int, int]:
         """The number and length of the panels that hold `depth` steps of K."""
@@ -65,7 +69,7 @@ class KernelModel:
         """The size of a packed (*batch, M or N, K) block."""
         *batch, free, depth = shape
         padded = round_up(free, self.tile[side]) * math.prod(self.depth_panels(depth))
-        return math.prod(batch) * padded * self.itemsize
+        return math.prod(batch) * padded * self.packed_itemsize
 
     def sum_bytes(self, shape: Shape) -> int:
         """The size of the partial sum of a (*batch, M, N) block."""

@@ -53,8 +53,9 @@ class PaddedSum:
 class ThreePlaneModel(KernelModel):
     """3M packs three reals for each complex number, and sums two."""
 
-    def packed_bytes(self, side: Side, shape: Shape) -> int:
-        return super().packed_bytes(side, shape) * 3 // 2
+    @property
+    def packed_itemsize(self) -> int:
+        return self.itemsize * 3 // 2
 
 
 @dataclass(frozen=True)
