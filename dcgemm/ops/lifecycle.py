@@ -1,7 +1,7 @@
 """The path that every operation takes: look at the output, plan, compute what is left, check it, seal it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -12,6 +12,7 @@ from dcgemm.ops.result import Result
 from dcgemm.ops.session import executor_for, look_for_gpus, staged
 from dcgemm.ops.verdict import Verdict
 from dcgemm.ops.witness import Witness
+from dcgemm.runtime.errands import Errand, Errands, Item, Value
 from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.report import Tally
@@ -54,9 +55,8 @@ class Operation(ABC, Generic[C]):
         options: Options,
     ) -> None:
         for operand in read:
-            check_shape(operand.name, operand.shape)
             check_chunks(operand.name, operand.stored.layout)
-        check_shape("the result", contents.shape)
+        self._check_shapes({operand.name: operand.shape for operand in read} | {"the result": contents.shape})
         named = {"run_id": options.run_id} if options.run_id else {}
         self._read, self.output, self.options = read, output, options
         self._witness = Witness(given, read, parameters | {"missing": options.missing} | named)
@@ -69,6 +69,9 @@ class Operation(ABC, Generic[C]):
     @abstractmethod
     def compute(self, choice: C, run: Run, executor: Executor) -> None:
         """Give `run.sink` all that the run has not kept, and emit `Resumed`."""
+
+    def inspect(self, choice: C, executor: Executor) -> None:
+        """The last chance to refuse the operands before the output is touched."""
 
     def verify(self, choice: C | None, result: Source, executor: Executor) -> Verdict:
         """With no choice, an earlier call made it. An operation that has no check must refuse the option."""
@@ -96,10 +99,15 @@ class Operation(ABC, Generic[C]):
         report = tally.report(choice.plan, unguarded, verification)
         return Result(self.output.array(), report, choice.plan, contents.dims, contents.coordinates)
 
+    def _check_shapes(self, shapes: dict[str, Shape]) -> None:
+        for name, shape in shapes.items():
+            check_shape(name, shape)
+
     def _produce(self, choice: C, executor: Executor) -> Json | None:
         """Returns the verdict, if there was a verification."""
         verification = None
         self._witness.call()  # before anything is read
+        self.inspect(choice, executor)
         contents = replace(self.contents, sums=choice.plan.sums)
         with staged(self._read, executor), self.output.writing(contents, choice.chunks) as run:
             if run.computed:
@@ -121,6 +129,21 @@ class Operation(ABC, Generic[C]):
         if not verdict.ok:
             raise ComputeError(f"the finished result fails its check. {verdict}")
         return verdict.to_dict()
+
+
+def work_through(
+    executor: Executor,
+    errand: Errand[Item, Value],
+    items: Iterable[Item],
+    deliver: Callable[[Item, Value], object],
+    at_once: int,
+    counts_as: str = "combine",
+) -> None:
+    """Like `executor.each`, for errands that are the operation itself. Its plan allows so many `at_once`."""
+    workers = executor.beside_caller() if errand.resident else executor
+    workers.listeners = executor.listeners
+    fleet = replace(workers.fleet, slots=(at_once,))
+    workers.run(Errands(errand, items, deliver, fleet, executor.emit, counts_as))
 
 
 def _region(block: tuple[slice, ...], shape: Shape) -> Region:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from dcgemm.errors import InputValueError
-from dcgemm.plan.planner import Plan
 from dcgemm.runtime.report import Report
 from dcgemm.spec.arrays import Array
+from dcgemm.spec.outline import Outline
 from dcgemm.store.coordinates import Coordinates
 
 
@@ -18,7 +18,7 @@ class Result:
 
     array: Any
     report: Report | None
-    plan: Plan
+    plan: Outline
     _dims: tuple[str, ...] | None = field(repr=False)
     _coordinates: Coordinates = field(repr=False)
 

@@ -72,7 +72,10 @@ class _Builder(Builder[Item]):
 
 
 class Errands(Phase[Item], Generic[Item, Value]):
-    """`deliver` gets each item's value exactly once, in any order."""
+    """`deliver` gets each item's value exactly once, in any order.
+
+    If they are the operation itself, its report counts their bytes, and their time as stream `counts_as`.
+    """
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class Errands(Phase[Item], Generic[Item, Value]):
         deliver: Callable[[Item, Value], object],
         fleet: Fleet,
         emit: Listener,
+        counts_as: str | None = None,
     ) -> None:
         def footprint(at_once: int) -> Footprint:
             return Footprint(0, 0, at_once * errand.scratch)
@@ -91,13 +95,15 @@ class Errands(Phase[Item], Generic[Item, Value]):
         needs = Needs(footprint(at_once), {errand.stream: at_once}, in_hand=at_once + 1)
         super().__init__(_Briefing(errand), needs, iter(items))
         self.counts: Counter[str] = Counter()
-        self._stream, self._deliver, self._emit = errand.stream, deliver, emit
+        self._stream, self._deliver, self._emit, self._counts_as = errand.stream, deliver, emit, counts_as
 
     def builder(self, local: bool) -> Builder[Item]:
         return _Builder(self._stream)
 
     def receive(self, work: Item, receipt: Receipt) -> None:
-        # The report's bytes are the product's own, so that they can be compared with its plan.
-        self._emit(Counted(Counter({self._stream: receipt.counts[self._stream]})))
+        # The report's bytes are the operation's own, so that they can be compared with its plan.
+        own = Counter(receipt.counts if self._counts_as else ())
+        own[self._counts_as or self._stream] = receipt.counts[self._stream]
+        self._emit(Counted(own))
         self.counts.update(receipt.counts)
         self._deliver(work, receipt.value)

@@ -9,8 +9,8 @@ from typing import Any
 
 from dask.utils import format_bytes, format_time
 
-from dcgemm.plan.planner import Plan
 from dcgemm.runtime.events import Counted, Event, Resumed, TaskEnded, WorkerJoined, WorkerLeft
+from dcgemm.spec.outline import Outline
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,11 @@ class Report:
 
     def __str__(self) -> str:
         rate = (self.flops - self.flops_resumed) / self.seconds / 1e9
+        speed = (
+            f"{rate:,.1f} GFLOP/s" if self.flops else f"{self.bytes_written / self.seconds / 1e9:,.2f} GB/s"
+        )
         parts = [
-            f"{format_time(self.seconds)}, {rate:,.1f} GFLOP/s, occupancy {self.occupancy:.0%}",
+            f"{format_time(self.seconds)}, {speed}, occupancy {self.occupancy:.0%}",
             f"read {format_bytes(self.bytes_read)}, wrote {format_bytes(self.bytes_written)}",
         ]
         if self.device == "cuda":
@@ -51,7 +54,8 @@ class Report:
         if self.fallback_blocks:
             parts.append(f"{self.fallback_blocks:,} products of blocks fell back to cuBLAS")
         if self.blocks_resumed:
-            parts.append(f"{self.flops_resumed / self.flops if self.flops else 1:.0%} was done already")
+            done = self.flops_resumed / self.flops if self.flops else self.blocks_resumed / self.blocks
+            parts.append(f"{done:.0%} was done already")
         if self.absent_chunks:
             parts.append(f"{self.absent_chunks:,} absent chunks read as fill values")
         if self.without_checksums:
@@ -89,7 +93,7 @@ class Tally:
                 self._present.discard(worker)
 
     def report(
-        self, plan: Plan, without_checksums: tuple[str, ...], verification: dict[str, Any] | None
+        self, plan: Outline, without_checksums: tuple[str, ...], verification: dict[str, Any] | None
     ) -> Report:
         self._count_slots()
         counts = self._counts
@@ -101,11 +105,11 @@ class Tally:
             busy, offered = device, self._worker_seconds
         return Report(
             time.perf_counter() - self._started,
-            plan.problem.flops,
+            plan.flops,
             counts["bytes_read"],
             counts["bytes_written"],
-            plan.cost.blocks,
-            math.ceil(plan.cost.blocks * self._resumed.share),
+            plan.blocks,
+            math.ceil(plan.blocks * self._resumed.share),
             counts["tasks"],
             counts["absent_chunks"],
             len(self._slots),
