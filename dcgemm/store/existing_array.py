@@ -50,7 +50,8 @@ class ExistingArray(StoredOutput):
         check_current("out", array, self.location)
         if array.shape != contents.shape:
             raise InputValueError(f"out has shape {array.shape}, but the result has shape {contents.shape}")
-        if stored.kind not in "fc" or not np.can_cast(contents.dtype, stored, "same_kind"):
+        rounds = stored.kind in "fc" and np.can_cast(contents.dtype, stored, "same_kind")
+        if not rounds and stored.name != contents.dtype.name:
             raise InputTypeError(f"out holds {stored.name}, which cannot hold a {contents.dtype} result")
         if self.options.dtype is not None and stored.name != contents.dtype.name:
             raise InputTypeError(f"out holds {stored.name}, but dtype asks for {contents.dtype}")

@@ -13,7 +13,7 @@ from dcgemm.store.lease import LEASES, RUN_FOLDER, Lease
 from dcgemm.store.marker import MARKER, Marker
 from dcgemm.store.metadata import Json
 from dcgemm.store.output import Each
-from dcgemm.store.replay import CopyOver, Recheck, batches
+from dcgemm.store.replay import CopyOver, batches, sound_claims
 from dcgemm.store.sink import Partial
 from dcgemm.store.source import Source
 from dcgemm.store.unit_format import UnitFormat
@@ -46,14 +46,7 @@ class JournalledRun:
         return self.marker.copying
 
     def kept(self, each: Each) -> dict[Region, tuple[Partial, ...]]:
-        kept: dict[Region, tuple[Partial, ...]] = {}
-        layout = self._units.layout
-        each(
-            Recheck(self.sink),
-            batches(self.journal.claims(layout.unit), layout),
-            lambda _, sound: kept.update(sound),
-        )
-        return kept
+        return sound_claims(self.sink, each)
 
     def result(self) -> Source:
         location = self.lease.location

@@ -10,6 +10,7 @@ from dcgemm.errors import StorageError
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region
 from dcgemm.store.journal import Claim, checksum, covering
+from dcgemm.store.output import Each
 from dcgemm.store.sink import Partial
 from dcgemm.store.source import Porter
 from dcgemm.store.zarr_sink import ZarrSink
@@ -56,6 +57,14 @@ class Recheck(_Replay):
             return data is not None and checksum(data.data) == claim[1]
 
         return {unit: found for unit, claims in batch if (found := covering(claims, partial(holds, unit)))}
+
+
+def sound_claims(sink: ZarrSink, each: Each) -> dict[Region, tuple[Partial, ...]]:
+    """By write unit, what the sink's journal claims and its store still holds."""
+    kept: dict[Region, tuple[Partial, ...]] = {}
+    claims = sink.journal.claims(sink.layout.unit)
+    each(Recheck(sink), batches(claims, sink.layout), lambda _, sound: kept.update(sound))
+    return kept
 
 
 class CopyOver(_Replay):

@@ -1,0 +1,61 @@
+"""Dense transposition, Zarr to Zarr. docs/transpose.md gives the method."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+from dask.system import CPU_COUNT
+from zarr.codecs import Crc32cCodec
+
+import dcgemm
+from benchmarks.cases import Case
+from benchmarks.harness import Bench, Operands, heading, row
+
+_SHAPE = 16384, 32768
+# Here `b` stands for the chunks that are asked of the result.
+CASES = [
+    Case("square", _SHAPE, (1024, 1024), (1024, 1024), (), "256MiB"),
+    Case("mismatched", _SHAPE, (700, 900), (1000, 1000), (), "256MiB"),
+    Case("rows", _SHAPE, (16, 32768), (32, 16384), (), "256MiB"),
+]
+
+
+def copy_files(operands: Operands) -> None:
+    """The quickest copy there is: nothing is decoded, and the bytes never leave the kernel."""
+    with ThreadPoolExecutor(CPU_COUNT) as pool:
+        shutil.copytree(operands.a, operands.out, copy_function=partial(pool.submit, shutil.copyfile))
+
+
+def dask_array(operands: Operands) -> Any:
+    case = operands.case
+    target = zarr.create_array(
+        operands.out, shape=case.a[::-1], chunks=case.b, dtype=case.dtype, compressors=Crc32cCodec()
+    )
+    da.from_zarr(operands.a).T.rechunk(case.b).store(target, lock=False, scheduler="threads")
+    return target
+
+
+def _check(operands: Operands, result: Any) -> None:
+    if result is not None:
+        expected = zarr.open_array(operands.a, mode="r")[-50:, -70:].T
+        np.testing.assert_array_equal(getattr(result, "array", result)[-70:, -50:], expected)
+
+
+def dense(bench: Bench) -> None:
+    heading("chunks", "passes", "copy, s", "dask.array, s", "dcgemm, s", "÷ copy", "× dask.array")
+    dcgemm.transpose(np.ones((256, 256), np.complex64))  # compiles the kernel
+    for case in bench.cases(CASES):
+        operands = bench.stored(case)
+        ours = partial(dcgemm.transpose, operands.a, operands.out, chunks=case.b, memory=case.memory)
+        contenders = {
+            "copy": partial(copy_files, operands),
+            "dask": partial(dask_array, operands),
+            "ours": partial(ours, progress=False),
+        }
+        passes = ours(dry_run=True).plan.to_dict()["passes"]
+        t = bench.race(contenders, partial(_check, operands))
+        row(case.name, passes, *t.values(), t["ours"] / t["copy"], t["dask"] / t["ours"])
