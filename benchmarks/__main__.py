@@ -21,6 +21,7 @@ def main() -> None:
         methods,
         processes,
         stores,
+        transposition,
         verification,
     )
     from benchmarks.harness import Bench, describe_machine
@@ -42,6 +43,7 @@ def main() -> None:
         "hemv-kernel": hermitian_kernels.hemv,
         "herk": hermitian.herk,
         "hemv": hermitian.hemv,
+        "transpose": transposition.dense,
         "trust": stores.trust,
         "detection": verification.detection,
         "faults": faults.campaign,

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dcgemm.ops.herk import herk
     from dcgemm.ops.operator import operator
     from dcgemm.ops.result import Result
+    from dcgemm.ops.transpose import transpose
     from dcgemm.ops.verdict import Verdict
     from dcgemm.ops.verify import verify
 
@@ -28,13 +29,14 @@ __all__ = [
     "herk",
     "operator",
     "symm",
+    "transpose",
     "verify",
 ]
 
 # Imported on first use: Dask, Zarr and Numba take a second, and `dcgemm --help` needs none of them.
 _MODULES = {
     name: f"dcgemm.ops.{name.lower()}"
-    for name in ("Result", "Verdict", "gemm", "hemm", "herk", "operator", "verify")
+    for name in ("Result", "Verdict", "gemm", "hemm", "herk", "operator", "transpose", "verify")
 }
 _MODULES["symm"] = _MODULES["hemm"]
 

@@ -17,8 +17,8 @@ from dcgemm.spec.options import Options, count, integers, size_in_bytes
 from dcgemm.version import __version__
 
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"
-_PRODUCTS = "gemm", "herk", "hemm", "symm"
-_SIGNED = ("--alpha", "--beta", "--shape")
+_PRODUCTS = "gemm", "herk", "hemm", "symm", "transpose"
+_SIGNED = ("--alpha", "--beta", "--shape", "--axes")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,6 +94,11 @@ def build_parser() -> argparse.ArgumentParser:
     for product in (gemm, verify, herk, hemm, symm):
         _add_scalars(product)
         _add_options(product)
+
+    transpose = command("transpose", "permute an array's axes, keeping its type", factors[0], out)
+    transpose.add_argument("--axes", metavar="N,N", help="their new order (default: reversed)")
+    transpose.add_argument("--conjugate", action="store_true", help="negate the imaginary parts too")
+    _add_options(transpose)
 
     plan = command("plan", "plan a product from its sizes, to choose a cluster for it")
     plan.add_argument("--shape", type=_typed(count), nargs=3, required=True, metavar=("M", "N", "K"))
