@@ -27,7 +27,6 @@ Value = Any  # of LLVM IR
 _STRIP = 4  # rows at once: their sums fill half of 16 registers
 _PANEL_ROWS, _PANEL_COLUMNS = 256, 1024  # summed from zero, which keeps the rounding error small
 _COPIED_BYTES = 256 << 10
-_AHEAD_BYTES = 768
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -167,11 +166,11 @@ class _StripKernel:
         return self.builder.load(self._pointer(address, position, lanes), align=1)
 
     def _prefetch(self, address: Value, position: Value) -> None:
-        """Of data that will be read once."""
+        """Into L2. The hint for data that is read once would halve the speed on a Xeon."""
         pointer = self.builder.bitcast(self._pointer(address, position, self.lanes), cgutils.voidptr_t)
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[_I32] * 3])
         function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
-        self.builder.call(function, [pointer, _I32(0), _I32(0), _I32(1)])
+        self.builder.call(function, [pointer, _I32(0), _I32(2), _I32(1)])
 
     def _add_to(self, address: Value, position: Value, value: Value) -> None:
         pointer = self._pointer(address, position, value.type.count)
@@ -217,9 +216,7 @@ def symmetric_kernel(dtype: DType) -> Kernel:
         def operands(v: int, row: int, gap: int, column: int, steps: int) -> tuple[Any, ...]:
             of_rows = at(x_rows, v, row), at(y_rows, v, row), gap * size, conjugate_rows
             of_columns = at(x_columns, v, column), at(sums, v, column % _PANEL_COLUMNS), conjugate_columns
-            ahead = (
-                _STRIP * piece.strides[0] if gap == 1 else _AHEAD_BYTES
-            )  # the next strip, or the same rows
+            ahead = _STRIP * piece.strides[0] * (gap == 1)  # short runs outpace the hardware's prefetcher
             return steps, at(piece, row, column), gap * piece.strides[0], *of_rows, *of_columns, ahead
 
         for top in range(0, rows, _PANEL_ROWS):
