@@ -111,7 +111,7 @@ class _Execution:
                 if self._phase.has_work:
                     self._changed.add(window)
                     with self._dealing_with(window):
-                        self._emit(events.WorkTaken(window.address, work := self._phase.take()))
+                        self._emit(events.WorkTaken(window.address, work := self._phase.take(window.address)))
                         window.take(work)
         for window in list(self._changed):
             with self._dealing_with(window):

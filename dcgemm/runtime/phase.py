@@ -19,6 +19,8 @@ from dcgemm.store.source import Source
 
 W = TypeVar("W", bound=Hashable)
 
+_LOOK_AHEAD = 1024  # pieces of work
+
 
 class Briefing(Protocol):
     """All that a worker needs to know about a phase. It is sent to each worker once."""
@@ -106,6 +108,8 @@ class Builder(ABC, Generic[W]):
 class Phase(ABC, Generic[W]):
     """The work that no worker has finished yet."""
 
+    homes: dict[Hashable, str] | None = None  # the worker that first did each piece, if it keeps the operands
+
     def __init__(self, job: Briefing, needs: Needs, work: Iterator[W]) -> None:
         self.job, self.needs = job, needs
         self._later, self._next = work, next(work, None)
@@ -133,10 +137,22 @@ class Phase(ABC, Generic[W]):
     def finished(self) -> bool:
         return not self.has_work and not self._taken
 
-    def take(self) -> W:
+    def take(self, worker: str) -> W:
         self._taken += 1
-        if self._urgent:
-            return self._urgent.popleft()
+        if self.homes is not None:
+            return self._take_own(worker, self.homes)
+        return self._urgent.popleft() if self._urgent else self._advance()
+
+    def _take_own(self, worker: str, homes: dict[Hashable, str]) -> W:
+        """A worker takes another's work only if it would otherwise stand idle."""
+        while self._next is not None and len(self._urgent) < _LOOK_AHEAD:
+            self._urgent.append(self._advance())
+        work = next((work for work in self._urgent if homes.get(work, worker) == worker), self._urgent[-1])
+        self._urgent.remove(work)
+        homes.setdefault(work, worker)
+        return work
+
+    def _advance(self) -> W:
         assert self._next is not None
         work, self._next = self._next, next(self._later, None)
         return work
