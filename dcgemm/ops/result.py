@@ -8,6 +8,7 @@ import numpy as np
 from dcgemm.errors import InputValueError
 from dcgemm.runtime.report import Report
 from dcgemm.spec.arrays import Array
+from dcgemm.spec.display import PrintedPlan
 from dcgemm.spec.outline import Outline
 from dcgemm.store.coordinates import Coordinates
 
@@ -26,6 +27,17 @@ class Result:
         if self.report is None:
             return repr(self.plan)
         return f"<dcgemm.Result {self.array.shape} {self.array.dtype}: {self.report}>"
+
+    def _repr_html_(self) -> str | None:
+        """Jupyter shows the plain text instead of None."""
+        if not isinstance(self.plan, PrintedPlan):
+            return None
+        if self.report is None:
+            return self.plan._repr_html_()
+        return (
+            f"<p><b>dcgemm.Result</b> {self.array.shape} {self.array.dtype}</p>{self.report._repr_html_()}"
+            f"<details><summary>plan</summary>{self.plan._repr_html_()}</details>"
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self._computed()[...], dtype=dtype, copy=copy)

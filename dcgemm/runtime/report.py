@@ -10,6 +10,7 @@ from typing import Any
 from dask.utils import format_bytes, format_time
 
 from dcgemm.runtime.events import Counted, Event, Resumed, TaskEnded, WorkerJoined, WorkerLeft
+from dcgemm.spec.display import html_table
 from dcgemm.spec.outline import Outline
 
 
@@ -41,16 +42,34 @@ class Report:
         return dataclasses.asdict(self) | {"without_checksums": list(self.without_checksums)}
 
     def __str__(self) -> str:
-        rate = (self.flops - self.flops_resumed) / self.seconds / 1e9
-        speed = (
-            f"{rate:,.1f} GFLOP/s" if self.flops else f"{self.bytes_written / self.seconds / 1e9:,.2f} GB/s"
-        )
-        parts = [
-            f"{format_time(self.seconds)}, {speed}, occupancy {self.occupancy:.0%}",
-            f"read {format_bytes(self.bytes_read)}, wrote {format_bytes(self.bytes_written)}",
-        ]
-        if self.device == "cuda":
-            parts[0] += " on the GPU"
+        pace = f"{format_time(self.seconds)}, {self._speed()}, occupancy {self._occupancy()}"
+        moved = f"read {format_bytes(self.bytes_read)}, wrote {format_bytes(self.bytes_written)}"
+        return "; ".join([pace, moved, *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        streams = {"pad": self.pad_seconds, "product": self.product_seconds, "combine": self.combine_seconds}
+        rows = {
+            "time": format_time(self.seconds),
+            "speed": self._speed(),
+            "occupancy": self._occupancy(),
+            "on cores": ", ".join(f"{name} {format_time(spent)}" for name, spent in streams.items() if spent),
+            "read": format_bytes(self.bytes_read),
+            "written": format_bytes(self.bytes_written),
+            "work": f"blocks {self.blocks:,}, tasks {self.tasks:,}, workers {self.workers:,}",
+            "remarks": "; ".join(self._remarks()),
+        }
+        return html_table("dcgemm report", rows)
+
+    def _speed(self) -> str:
+        if self.flops:
+            return f"{(self.flops - self.flops_resumed) / self.seconds / 1e9:,.1f} GFLOP/s"
+        return f"{self.bytes_written / self.seconds / 1e9:,.2f} GB/s"
+
+    def _occupancy(self) -> str:
+        return f"{self.occupancy:.0%}{' on the GPU' * (self.device == 'cuda')}"
+
+    def _remarks(self) -> list[str]:
+        parts = []
         if self.fallback_blocks:
             parts.append(f"{self.fallback_blocks:,} products of blocks fell back to cuBLAS")
         if self.blocks_resumed:
@@ -62,7 +81,7 @@ class Report:
             parts.append(f"no checksums in {', '.join(self.without_checksums)}")
         if self.verification:
             parts.append("verified")
-        return "; ".join(parts)
+        return parts
 
 
 class Tally:
