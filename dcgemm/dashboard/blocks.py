@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -14,7 +14,9 @@ from dcgemm.plan.assignment import Share
 from dcgemm.plan.planner import Plan
 from dcgemm.plan.tiling import divide, pieces
 from dcgemm.spec.diagonal import on_diagonal, transposed
-from dcgemm.spec.region import Region, Shape, intersect, whole
+from dcgemm.spec.outline import Outline
+from dcgemm.spec.problem import Problem
+from dcgemm.spec.region import Region, Shape, ceil_div, cut, intersect, whole
 
 MOST_CELLS = 4096
 _ALL = 1 - 1e-6
@@ -29,23 +31,15 @@ class State(IntEnum):
 
 
 class BlockMap:
-    """A cell is a block, or an even share of the output if there are too many of those."""
+    """A cell is a block, or an even share of the output if there are too many of those.
 
-    def __init__(self, plan: Plan) -> None:
-        self._problem = problem = plan.problem
-        tiling = plan.tiling
-        blocks = tuple(map(pieces, problem.shape, tiling.patch, tiling.pad, tiling.block))
+    An operation that is no product works on plain regions, and its passes over them stand for K.
+    """
 
-        def block_edges(axis: int, length: int) -> Iterator[int]:
-            for side in divide(range(length), tiling.patch[axis]):
-                yield from (block.stop for _, block in tiling.blocks_along(axis, side, length))
-
-        self._edges = [
-            [0, *block_edges(axis, length)] if n == blocks[axis] else [length * i // n for i in range(n + 1)]
-            for axis, (length, n) in enumerate(zip(problem.shape, _coarsened(blocks), strict=True))
-        ]
+    def __init__(self, edges: list[list[int]], depth: int, problem: Problem | None = None) -> None:
+        self._edges, self._depth, self._problem = edges, depth, problem
         # Each layer holds fractions of a cell's work.
-        shape = [len(edges) - 1 for edges in self._edges]
+        shape = [len(along) - 1 for along in edges]
         self._resumed, self._stored, self._summed, self._taken = np.zeros((4, *shape))
         self._worker = np.zeros(shape, int)
         self._in_hand: dict[Share, Counter[Region]] = {}  # the flops that each block has had
@@ -59,9 +53,9 @@ class BlockMap:
                 self._resumed[cell] += covered * sum(map(self._part_of_k, spans))
 
     def take(self, work: Hashable, worker: int) -> None:
-        if isinstance(work, Share):
-            self._in_hand[work] = Counter()
-            for cell, covered in self._mirrored_cells(work.patch):
+        if share := self._share(work):
+            self._in_hand[share] = Counter()
+            for cell, covered in self._mirrored_cells(share.patch):
                 self._taken[cell] += covered
                 self._worker[cell] = worker
 
@@ -72,12 +66,12 @@ class BlockMap:
             self._sum(block, flops)
 
     def release(self, work: Hashable, stored: bool) -> None:
-        if isinstance(work, Share):
-            for block, flops in self._in_hand.pop(work).items():
+        if share := self._share(work):
+            for block, flops in self._in_hand.pop(share).items():
                 self._sum(block, -flops)
-            for cell, covered in self._mirrored_cells(work.patch):
+            for cell, covered in self._mirrored_cells(share.patch):
                 self._taken[cell] -= covered
-                self._stored[cell] += covered * self._part_of_k(work.depth) * stored
+                self._stored[cell] += covered * self._part_of_k(share.depth) * stored
 
     def to_dict(self) -> dict[str, Any]:
         stored = self._resumed + self._stored
@@ -94,18 +88,24 @@ class BlockMap:
             "worker": self._worker.ravel().tolist(),
         }
 
+    def _share(self, work: Hashable) -> Share | None:
+        if not self._problem and isinstance(work, tuple) and [*map(type, work)] == [range] * len(self._edges):
+            return Share(work, range(1))
+        return work if isinstance(work, Share) else None
+
     def _sum(self, block: Region, flops: int) -> None:
         problem = self._problem
+        assert problem
         part = flops / problem.flops * problem.computed(whole(problem.shape)) / problem.computed(block)
         for cell, covered in self._mirrored_cells(block):
             self._summed[cell] += covered * part
 
     def _part_of_k(self, span: range) -> float:
-        return max(len(span), 1) / max(self._problem.depth, 1)
+        return max(len(span), 1) / max(self._depth, 1)
 
     def _mirrored_cells(self, region: Region) -> Iterator[tuple[Shape, float]]:
         yield from self._cells(region)
-        if self._problem.hermitian and not on_diagonal(region):
+        if self._problem and self._problem.hermitian and not on_diagonal(region):
             yield from self._cells(transposed(region))
 
     def _cells(self, region: Region) -> Iterator[tuple[Shape, float]]:
@@ -121,9 +121,35 @@ def _overlaps(span: range, edges: list[int]) -> Iterator[tuple[int, float]]:
         yield at, (min(stop, span.stop) - max(start, span.start)) / (stop - start)
 
 
-def _coarsened(blocks: Shape) -> list[int]:
-    cells = list(blocks)
+def map_of(plan: Outline, figures: Mapping[str, Any]) -> BlockMap | None:
+    """`figures` are the plan's own."""
+    if isinstance(plan, Plan):
+        shape, tiling = plan.problem.shape, plan.tiling
+
+        def blocks(axis: int) -> Iterator[range]:
+            for side in divide(range(shape[axis]), tiling.patch[axis]):
+                yield from (block for _, block in tiling.blocks_along(axis, side, shape[axis]))
+
+        counts = map(pieces, shape, tiling.patch, tiling.pad, tiling.block)
+        return BlockMap(_edges(shape, list(counts), blocks), plan.problem.depth, plan.problem)
+    shape, block = figures.get("shape", ()), figures.get("block", ())
+    if not (shape and all(shape) and len(shape) == len(block)):
+        return None
+    edges = _edges(
+        shape, list(map(ceil_div, shape, block)), lambda axis: cut(range(shape[axis]), block[axis])
+    )
+    return BlockMap(edges, figures.get("passes", 1))
+
+
+def _edges(shape: Shape, counts: list[int], blocks: Callable[[int], Iterator[range]]) -> list[list[int]]:
+    """Along each axis, which has so many blocks."""
+    cells = list(counts)
     while math.prod(cells) > MOST_CELLS:
         longest = cells.index(max(cells))
-        cells[longest] = (cells[longest] + 1) // 2
-    return cells
+        cells[longest] = ceil_div(cells[longest], 2)
+    return [
+        [0, *(block.stop for block in blocks(axis))]
+        if n == count
+        else [length * i // n for i in range(n + 1)]
+        for axis, (length, n, count) in enumerate(zip(shape, cells, counts, strict=True))
+    ]

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dcgemm.dashboard.blocks import BlockMap
+from dcgemm.dashboard.blocks import BlockMap, map_of
 from dcgemm.dashboard.limit import find_limit, occupancy, streams
 from dcgemm.dashboard.timeline import Timeline
 from dcgemm.dashboard.workers import Worker, Workers
-from dcgemm.plan.planner import Plan
 from dcgemm.runtime import events
 from dcgemm.spec.outline import Outline
 
 _RECENT = 120  # roll calls, or about a minute
 _LONGEST_TEXT = 1000
+_CHORES = "recheck", "verify", "copy"  # phases that do none of the plan's work
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class JobState:
         self._planned: dict[str, Any] = {}
         self._plan_text, self._phase, self._resumed = "", "", events.Resumed(0, 0)
         self._map: BlockMap | None = None
+        self._verified: events.Verified | None = None
         self._timeline, self._workers = Timeline(), Workers()
         self._totals, self._counted = Counter[str](), Counter[str]()
         self._history: deque[tuple[float, Counter[str]]] = deque([(0, Counter())], _RECENT)
@@ -45,7 +46,7 @@ class JobState:
         match event:
             case events.Planned(plan):
                 self._plan, self._planned, self._plan_text = plan, plan.to_dict(), repr(plan)
-                self._map = BlockMap(plan) if isinstance(plan, Plan) else None
+                self._map = map_of(plan, self._planned)
             case events.Resumed(share, _, kept):
                 self._resumed = events.Resumed(share, event.flops)
                 if self._map:
@@ -57,34 +58,37 @@ class JobState:
                     worker.present = False
             case events.RollCalled():
                 self._history.append((now, self._totals.copy()))
+            case events.Verified():
+                self._verified = event
             case events.Counted(counts):
                 self._counted += counts
             case _:
                 self._apply_to(self._workers[event.worker], event, now)
 
     def _apply_to(self, worker: Worker, event: events.Event, now: float) -> None:
+        blocks = None if self._phase in _CHORES else self._map
         match event:
             case events.WorkerJoined(_, slots):
                 worker.join(slots)
             case events.WorkTaken(_, work):
                 worker.in_hand.add(work)
-                if self._map:
-                    self._map.take(work, worker.number)
+                if blocks:
+                    blocks.take(work, worker.number)
             case events.TaskEnded(_, _, flops, work, block):
                 self._totals.update(tasks=1, flops=flops)
                 worker.totals["flops"] += flops
-                if self._map:
-                    self._map.advance(work, block, flops)
+                if blocks:
+                    blocks.advance(work, block, flops)
             case events.WorkDone(_, work):
                 worker.in_hand.discard(work)
-                if self._map:
-                    self._map.release(work, stored=True)
+                if blocks:
+                    blocks.release(work, stored=True)
             case events.WorkerLeft(_, flops_lost):
                 self._totals.update(flops_lost=flops_lost, given_again=len(worker.in_hand))
                 while worker.in_hand:
                     work = worker.in_hand.pop()
-                    if self._map:
-                        self._map.release(work, stored=False)
+                    if blocks:
+                        blocks.release(work, stored=False)
                 worker.present, worker.lost = False, True
             case events.Metered(_, reading):
                 new, start, stop = worker.read(reading, now)
@@ -109,8 +113,9 @@ class JobState:
             "operands": {name: _text(place) for name, place in title.operands.items()},
             "out": _text(title.out),
             "run_id": _text(title.run_id),
-            "state": state,
+            "state": "failed" if self._verified and not self._verified.ok else state,
             "error": _text(error),
+            "verification": self._verified and self._verified.verdict,
             "phase": self._phase if running else None,
             "started": self._started,
             "seconds": now,

@@ -15,7 +15,7 @@ class Timeline:
     """When the bins are used up, neighbours merge. Times are in seconds since the job began."""
 
     def __init__(self) -> None:
-        self._step = 0.25
+        self._step = 0.125
         self._lanes: dict[str, Array] = defaultdict(lambda: np.zeros(BINS))
 
     def add(self, stream: str, start: float, stop: float, tasks: float) -> None:

@@ -9,11 +9,11 @@ from typing import Any, Generic, Protocol, TypeVar
 from dcgemm.errors import ComputeError
 from dcgemm.ops.operands import Input, open_input
 from dcgemm.ops.result import Result
-from dcgemm.ops.session import executor_for, look_for_gpus, staged
+from dcgemm.ops.session import executor_for, look_for_gpus, note_finished, staged
 from dcgemm.ops.verdict import Verdict
 from dcgemm.ops.witness import Witness
 from dcgemm.runtime.errands import Errand, Errands, Item, Value
-from dcgemm.runtime.events import Resumed
+from dcgemm.runtime.events import Planned, Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.report import Tally
 from dcgemm.runtime.survey import Offer, own_offer
@@ -60,6 +60,7 @@ class Operation(ABC, Generic[C]):
         named = {"run_id": options.run_id} if options.run_id else {}
         self._read, self.output, self.options = read, output, options
         self._witness = Witness(given, read, parameters | {"missing": options.missing} | named)
+        self._operation: str = parameters["operation"]
         self.contents = replace(contents, call=self._witness.call)
 
     @abstractmethod
@@ -80,15 +81,18 @@ class Operation(ABC, Generic[C]):
     def run(self, tally: Tally) -> Result:
         options, contents = self.options, self.contents
         finished, verification = self.output.check(contents), None
+        job = self._read, options, self._operation, self.output.location
         if finished is None:
-            with executor_for(self._read, options) as executor:
+            with executor_for(*job) as executor:
                 choice = self.choose(executor.offers, partial(look_for_gpus, executor))
+                executor.emit(Planned(choice.plan))
                 if not options.dry_run:
                     executor.listeners.append(tally)
                     verification = self._produce(choice, executor)
         else:  # which needs no workers
             choice = self.choose([own_offer(options.threads)], None)
             tally(Resumed(1, choice.plan.flops))
+            note_finished(*job, choice.plan)
             verification = finished.get("verification")
             if options.verify and not verification and not options.dry_run and finished.get("into") != "c":
                 verification = self._verify_finished()
@@ -124,7 +128,7 @@ class Operation(ABC, Generic[C]):
 
     def _verify_finished(self) -> Json:
         result = open_input("out", self.output.array(), self.options, None).stored
-        with executor_for(self._read, self.options) as executor:
+        with executor_for(self._read, self.options, "verify", self.output.location) as executor:
             verdict = self.verify(None, result, executor)
         if not verdict.ok:
             raise ComputeError(f"the finished result fails its check. {verdict}")

@@ -1,21 +1,49 @@
-"""Gets workers for an operation, and its operands to where they can read them."""
+"""Gets an operation its workers and its monitor, and its operands to where they can be read."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from dcgemm.dashboard.monitor import check_report, monitoring
+from dcgemm.dashboard.state import Title
 from dcgemm.ops.operands import Input
 from dcgemm.runtime.cluster import connect
+from dcgemm.runtime.events import Planned, Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.roster import Roster
-from dcgemm.runtime.survey import Offer, wait_for_offers
+from dcgemm.runtime.survey import Offer, fleet_of, wait_for_offers
 from dcgemm.spec.options import Options
+from dcgemm.spec.outline import Outline
+from dcgemm.store.location import Location
 
 
 @contextlib.contextmanager
-def executor_for(operands: Sequence[Input], options: Options) -> Iterator[Executor]:
+def executor_for(
+    operands: Sequence[Input], options: Options, operation: str = "job", out: Location | None = None
+) -> Iterator[Executor]:
+    check_report(options)
     with connect(options) as client:
         roster, stored = Roster(client), [operand.stored for operand in operands if not operand.staging]
-        yield Executor(roster, wait_for_offers(roster, stored, options.timeout), options, lambda _: None)
+        offers, title = (
+            wait_for_offers(roster, stored, options.timeout),
+            _title(operands, options, operation, out),
+        )
+        with monitoring(title, options, fleet_of(offers, options.memory).memory, roster) as monitor:
+            yield Executor(roster, offers, options, monitor)
+
+
+def note_finished(
+    operands: Sequence[Input], options: Options, operation: str, out: Location | None, plan: Outline
+) -> None:
+    """The log and the report of a call that finds its result made, and so has no workers."""
+    check_report(options)
+    with monitoring(_title(operands, options, operation, out), options, 0, None) as monitor:
+        monitor(Planned(plan))
+        monitor(Resumed(1, plan.flops))
+
+
+def _title(operands: Sequence[Input], options: Options, operation: str, out: Location | None) -> Title:
+    places = {operand.name: ", ".join(operand.places) or None for operand in operands}
+    return Title(operation, places, str(out) if out else None, options.run_id)
 
 
 def look_for_gpus(executor: Executor) -> Sequence[Offer]:

@@ -80,6 +80,12 @@ class Metered:
 
 
 @dataclass(frozen=True)
+class Verified:
+    ok: bool
+    verdict: str
+
+
+@dataclass(frozen=True)
 class RollCalled:
     """About twice a second, even while nothing else happens."""
 
@@ -95,6 +101,7 @@ Event = (
     | TaskEnded
     | Counted
     | Metered
+    | Verified
     | RollCalled
 )
 Listener = Callable[[Event], None]

@@ -25,7 +25,8 @@ const bytes = (value) => scaled(value, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "
 const flops = (value) => scaled(value, 1000, ["", "k", "M", "G", "T", "P", "E"].map((p) => `${p}FLOP`));
 const count = (value) => value.toLocaleString("en");
 const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-const percent = (share) => `${Math.floor(100 * share + 1e-6)}%`;
+// Rounded down, so that 100% means all; and finer at first, so that a long job is seen to move.
+const percent = (share) => `${share < 0.1 ? Math.floor(1000 * share) / 10 : Math.floor(100 * share + 1e-6)}%`;
 
 function duration(seconds) {
   if (seconds < 10) return `${Number(seconds.toFixed(seconds < 1 ? 2 : 1))} s`;

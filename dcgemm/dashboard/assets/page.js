@@ -17,8 +17,8 @@ function bar(share) {
 
 function figures(job) {
   const rate = (text) => (job.state === "lost" ? "–" : `${text}/s`);
-  const speed = ["Speed", rate(flops(job.flops_per_second)), `${flops(job.flops_computed)} computed`];
-  const retries = `${count(job.storage_retries)} of storage, ${count(job.work_retries)} of work`;
+  const speed = ["Speed", rate(flops(job.flops_per_second)), `${flops(job.flops_computed)} in all`];
+  const retries = `storage ${count(job.storage_retries)}, work ${count(job.work_retries)}`;
   return [
     ...(job.flops ? [speed] : []),
     ["Occupancy", percent(job.occupancy), `on ${plural(job.workers, "worker")}`, job.occupancy],
@@ -26,9 +26,12 @@ function figures(job) {
     ["Written", bytes(job.bytes_written), rate(bytes(job.bytes_written_per_second))],
     ["Memory", bytes(job.memory), `of ${bytes(job.memory_budget)} a worker`, job.memory / job.memory_budget],
     ["Retries", count(job.storage_retries + job.work_retries), retries],
-  ].map(([name, value, note, share]) =>
-    element("div", name.toLowerCase(), element("dt", "", name), element("dd", "value", value),
-      element("dd", "faint", note, share === undefined ? "" : bar(share))));
+  ].map(([name, value, note, share]) => {
+    const [number, unit = ""] = value.split(" ");
+    const figure = element("dd", "value", number, unit && element("small", "", ` ${unit}`));
+    const beneath = element("dd", "faint", note, share === undefined ? "" : bar(share));
+    return element("div", name.toLowerCase(), element("dt", "", name), figure, beneath);
+  });
 }
 
 function workerRows(workers) {
@@ -57,10 +60,11 @@ function showSummary(job) {
   byId("progress").firstChild.style.width = percent(job.progress ?? 0);
   byId("progress").ariaValueNow = job.progress === null ? null : Math.floor(100 * job.progress);
   say("done", done + resumed);
-  say("left", running ? `${duration(job.seconds)} gone${left}` : `${duration(job.seconds)} in all`);
+  say("left", `${duration(job.seconds)} ${running ? `gone${left}` : "in all"}`);
   document.title = `${running ? done : job.state} · ${job.operation} · dcgemm`;
 
   byId("error").hidden = !say("error", job.state === "lost" ? LOST : (job.error ?? ""));
+  byId("verification").hidden = !say("verification", job.error ? "" : (job.verification ?? ""));
   const [cause, ...advice] = (job.limit?.sentence ?? "").split(":");
   const limit = byId("limit");
   limit.hidden = !cause;
@@ -71,10 +75,12 @@ function showSummary(job) {
 
 function showDetail(job) {
   const { map, timeline, workers, plan } = job.detail;
+  // A dry run, or a call that found its result made, has nothing but its plan and its map.
+  for (const id of ["figures", "activity", "staff"]) byId(id).hidden = !workers.length;
   byId("blocks").hidden = !map?.state.length;
   if (!byId("blocks").hidden) {
-    const grouped = job.blocks > map.state.length ? `, in ${count(map.state.length)} cells` : "";
-    say("map-scale", `${count(job.blocks)}${grouped}; a colour for each worker`);
+    const grouped = job.blocks > map.state.length ? ` in ${count(map.state.length)} cells` : "";
+    say("map-scale", `${count(job.blocks)}${grouped}, coloured by worker`);
     drawMap(byId("map"), map);
     byId("map-legend").replaceChildren(...mapLegend(map));
   }

@@ -1,7 +1,7 @@
 // One lane for each stream, each on its own scale.
 
 const STREAMS = ["pad", "product", "combine"];
-const TICKS = [0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200];
+const TICKS = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200];
 const [LABELS, AXIS, LANE_GAP] = [96, 22, 12];
 
 function shape(tag, attributes, ...children) {
@@ -13,6 +13,7 @@ function shape(tag, attributes, ...children) {
 
 function drawTimeline(svg, { step, lanes }, job) {
   const names = [...new Set([...(job.flops ? STREAMS : []), ...Object.keys(lanes)])];
+  svg.style.height = `${Math.min(305, 140 * names.length + AXIS)}px`;
   const { width, height } = svg.getBoundingClientRect();
   const seconds = Math.max(job.seconds, step);
   const x = (time) => LABELS + (Math.min(time, seconds) / seconds) * (width - LABELS);

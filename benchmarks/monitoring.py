@@ -1,0 +1,97 @@
+"""What monitoring costs a job."""
+
+import contextlib
+import itertools
+import json
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
+from urllib.error import HTTPError
+from urllib.request import urlopen
+
+from dask.system import CPU_COUNT
+
+import dcgemm
+from benchmarks.cases import SQUARE
+from benchmarks.harness import Bench, heading, noise, row
+from benchmarks.stores import Ours
+from dcgemm.runtime.cluster import embedded_client
+from dcgemm.runtime.meter import Meter
+
+
+@contextlib.contextmanager
+def _deaf(*_: Any) -> Iterator[Callable[[Any], None]]:
+    yield lambda event: None
+
+
+@contextlib.contextmanager
+def _unmonitored() -> Iterator[None]:
+    with (
+        mock.patch("dcgemm.ops.session.monitoring", _deaf),
+        mock.patch.multiple(Meter, _catch_up=lambda _: None, _reading=lambda meter: meter._totals),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _watched() -> Iterator[None]:
+    """Asks each second for what the page asks for, and every 15 for the metrics."""
+    site, over = embedded_client(CPU_COUNT).dashboard_link.removesuffix("status"), threading.Event()
+
+    def watch() -> None:
+        newest = ""
+        for second in itertools.takewhile(lambda _: not over.wait(1), itertools.count()):
+            with contextlib.suppress(HTTPError):  # the first job has not installed the page yet
+                newest = json.load(urlopen(f"{site}dcgemm.json?job={newest}"))["jobs"][0]["id"]
+            if not second % 15:
+                urlopen(f"{site}metrics").read()
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+
+
+class _Accounted:
+    """A contender that notes the processor time that the process spends outside its tasks."""
+
+    def __init__(self, ours: Ours, setting: Callable[[], Any]) -> None:
+        self._ours, self._setting, self.outside = ours, setting, list[float]()
+
+    def __call__(self) -> Any:
+        start = time.process_time()
+        with self._setting():
+            array = self._ours()
+        report = self._ours.results[-1].report
+        in_tasks = report.pad_seconds + report.product_seconds + report.combine_seconds
+        self.outside.append(time.process_time() - start - in_tasks)
+        return array
+
+
+def cost(bench: Bench) -> None:
+    heading("what", "not monitored", "monitored", "cost")
+    for case in bench.cases([SQUARE]):
+        operands = bench.stored(case)
+        contenders = {
+            "bare": _Accounted(Ours(operands), _unmonitored),
+            "watched": _Accounted(Ours(operands, report=bench.folder / "run.html"), _watched),
+        }
+        bare, watched = bench.race(contenders, operands.check).values()
+        row(f"{case.name}: seconds", bare, watched, f"{watched / bare - 1:.1%}")
+        less, more = (statistics.median(contender.outside) for contender in contenders.values())
+        share = (more - less) / (CPU_COUNT * bare)
+        row(f"{case.name}: processor seconds outside tasks", less, more, f"{share:.1%} of the cores' time")
+
+    small = noise((64, 64), "complex64")
+    call, only_calls = partial(dcgemm.gemm, small, small), Bench(bench.folder / "none", 1, 1, ())
+    call()
+    times = only_calls.race({"bare": _unmonitored()(call), "ours": call}, repeats=max(101 // bench.shrink, 1))
+    bare, ours = times.values()
+    row("a second call on 64 × 64 arrays: milliseconds", 1e3 * bare, 1e3 * ours, f"{ours / bare - 1:.1%}")
