@@ -19,6 +19,7 @@ def main() -> None:
         hermitian_kernels,
         kernels,
         methods,
+        monitoring,
         processes,
         stores,
         transposition,
@@ -45,6 +46,7 @@ def main() -> None:
         "hemv": hermitian.hemv,
         "transpose": transposition.dense,
         "trust": stores.trust,
+        "monitoring": monitoring.cost,
         "detection": verification.detection,
         "faults": faults.campaign,
     }

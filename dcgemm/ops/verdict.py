@@ -10,6 +10,7 @@ import numpy as np
 
 from dcgemm.kernels.judging import Tolerance
 from dcgemm.ops.statement import Product
+from dcgemm.runtime.events import Verified
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.sketching import Claim, Matrix
 from dcgemm.runtime.verifying import Findings, examine
@@ -93,9 +94,11 @@ def verify_product(
         _by_triangle(claim, product) if product.uplo in ("L", "U") else [(claim, product.problem)]
     ):
         found.add(examine(part, problem, executor, held))
-    return Verdict(
+    verdict = Verdict(
         not found.bad, found.error, found.floor, tuple(product.stored(index(b)) for b in found.bad)
     )
+    executor.emit(Verified(verdict.ok, str(verdict)))
+    return verdict
 
 
 def _by_triangle(claim: Claim, product: Product) -> Iterator[tuple[Claim, Problem]]:

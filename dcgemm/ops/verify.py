@@ -35,5 +35,5 @@ def verify(
     if stored.shape != (shape := product.stored(product.shape)):
         raise InputValueError(f"result has shape {stored.shape}, but the product has shape {shape}")
     read = [*product.read, stored]
-    with executor_for(read, parsed) as executor, staged(read, executor):
+    with executor_for(read, parsed, "verify") as executor, staged(read, executor):
         return verify_product(product, stored.stored, executor)

@@ -18,6 +18,7 @@ from dcgemm.plan.search import Search
 from dcgemm.plan.tiling import Tiling, count, divide
 from dcgemm.plan.traffic import least_read
 from dcgemm.spec.diagonal import on_diagonal, transposed
+from dcgemm.spec.display import PrintedPlan
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import Region, Shape
 from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel, Side
@@ -27,7 +28,7 @@ _NOTHING_FITS = "even the smallest blocks do not fit"
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(PrintedPlan):
     """How a job will run. It prints for people, and `to_dict()` is JSON. The fields are not public."""
 
     problem: Problem
@@ -126,14 +127,14 @@ class Plan:
             "seconds": seconds,
         }
 
-    def __repr__(self) -> str:
+    def _rows(self) -> dict[str, object]:
         d = self.to_dict()
         axes = "batch × " * len(d["batch"]) + "M × N × K"
         split = f", K split {d['splits']} ways" if d["splits"] > 1 else ""
         bound = d["bytes_read_bound"]
         excess = f", {d['bytes_read'] / bound:.2f}× the lower bound of {format_bytes(bound)}" if bound else ""
         rate = f"{self.kernel.flop_rate / 1e9:.0f} GFLOP/s"
-        rows = {
+        return {
             "product": f"{_by(*self.problem.shape, d['k'])} ({axes}), {d['dtype']}",
             "kernel": f"{d['kernel']}, tiles of {_by(*d['tile'])}",
             "workers": f"{d['workers']:,}, with {d['slots']:,} slots in all",
@@ -148,7 +149,6 @@ class Plan:
             "occupancy": f"{d['occupancy']:.0%} (simulated)",
             "time": f"{format_time(d['seconds'])} (simulated, at {rate} a slot)",
         }
-        return "\n".join(f"{name:<13}{text}" for name, text in rows.items() if text)
 
 
 def _by(*extents: int) -> str:
