@@ -5,7 +5,8 @@ import ssl
 from typing import Any
 
 from distributed import Client
-from distributed.comm import CommClosedError, get_address_host, parse_address
+from distributed.comm.addressing import get_address_host, parse_address
+from distributed.comm.core import CommClosedError
 from distributed.deploy.cluster import Cluster
 from distributed.utils import json_load_robust
 
@@ -25,7 +26,7 @@ class _Impatient(Client):
         try:
             Client.start(self, callback_timeout=keywords["timeout"] + 1, **keywords)
         except Exception:
-            self.close()  # or it is closed as Python exits, with a delay and a traceback
+            Client.close(self)  # or it is closed as Python exits, with a delay and a traceback
             raise
 
 

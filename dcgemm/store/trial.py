@@ -6,10 +6,14 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+from zarr.core.sync import sync
 
 from dcgemm.errors import InputNotFoundError, StorageError
 from dcgemm.spec.options import Options
 from dcgemm.spec.region import whole
+from dcgemm.store import s3
 from dcgemm.store.faults import storage_errors
 from dcgemm.store.groups import node_type
 from dcgemm.store.location import Location
@@ -93,8 +97,8 @@ Trial = ArrayTrial | FolderTrial
 def trial_of(path: str, options: Options) -> Iterator[Trial]:
     location = Location.parse(path, options.storage_options)
     with storage_errors(f"opening {location}"):
-        if location.folder and not location.folder.exists():
-            raise InputNotFoundError(f"there is no folder or array at {location}")
+        if _is_absent(location):
+            raise InputNotFoundError(f"there is no folder, bucket or array at {location}")
         is_file = location.folder and not location.folder.is_dir()
         is_array = is_file or node_type(location) == "array" or location.exists(MARKER)
     if is_array:
@@ -113,6 +117,19 @@ def trial_of(path: str, options: Options) -> Iterator[Trial]:
     finally:
         with storage_errors(f"removing {folder}"):
             folder.delete_all()
+
+
+def _is_absent(location: Location) -> bool:
+    """A write would make the folder and, on some servers, the bucket."""
+    if not s3.is_s3(location.store):
+        return bool(location.folder and not location.folder.exists())
+    store: Any = location.store
+    try:
+        with contextlib.suppress(PermissionError):  # a key may be good for one prefix alone
+            sync(store.fs._info(store.path.partition("/")[0]))
+    except FileNotFoundError:
+        return True
+    return False
 
 
 def _enough(nbytes: int, start: float) -> bool:
