@@ -20,7 +20,7 @@ from dcgemm.ops.stating import TRIANGLES, check_choice
 from dcgemm.runtime.shelves import Shelved, Shelves
 from dcgemm.spec.options import Options
 
-_OF_ONE_CALL = "chunks", "shards", "compressors", "dims", "attrs", "overwrite", "run_id", "dry_run"
+_OF_ONE_CALL = "chunks", "shards", "compressors", "dims", "attrs", "overwrite", "run_id", "dry_run", "report"
 
 
 def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any) -> Any:
@@ -51,7 +51,7 @@ def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any
         executor = stack.enter_context(executor_for([matrix], parsed))
         # By default there is room for a second operator, as a generalised eigenproblem has.
         client, budget = executor.roster.client, executor.fleet.memory // (1 if parsed.memory else 2)
-        options = {"progress": False} | options | {"client": client, "threads": None}
+        options = {"progress": False} | options | {"client": client, "scheduler_file": None, "threads": None}
         forward = partial(hemm, uplo=uplo, **options) if hermitian else partial(gemm, **options)
         backward = forward if hermitian else partial(gemm, op_a="C", **options)
 
