@@ -38,23 +38,25 @@ _PEER_CHUNKS = 4  # along each side of a block
 def noise(shape: tuple[int, ...], dtype: str, seed: int, uniform: bool = False) -> Any:
     random = cupy.random.default_rng(seed)
     draw = random.random if uniform else random.standard_normal
-    return draw((*shape, 2), dtype=np.finfo(dtype).dtype).view(dtype)[..., 0]
+    parts = 2 if "complex" in dtype else 1
+    return draw((*shape, parts), dtype=np.finfo(dtype).dtype).view(dtype)[..., 0]
 
 
-def backend_for(a: Any, b: Any, fast: bool = False) -> CudaBackend:
-    backend = CudaBackend.for_shape(a.dtype, find_gpu().kind, (*a.shape[:-1], b.shape[-1]), a.shape[-1], fast)
+def backend_for(a: Any, b: Any, fast: bool = False, method: str = "4m") -> CudaBackend:
+    shape = *a.shape[:-1], b.shape[-1]
+    backend = CudaBackend.for_shape(a.dtype, find_gpu().kind, shape, a.shape[-1], fast, method)
     backend.prepare()
     return backend
 
 
-def ours(backend: CudaBackend, a: Any, b: Any) -> Any:
+def ours(backend: CudaBackend, a: Any, b: Any, diagonal: int | None = None) -> Any:
     """Pad, product and the device's part of combine, with the operands already on the device."""
     left, right = backend.pad(a, cupy.empty), backend.pad(b.mT, cupy.empty)
-    total = backend.queue_product(left, right, None, backend.new_sum(left, right, cupy.empty))
+    total = backend.queue_product(left, right, None, backend.new_sum(left, right, cupy.empty), diagonal)
     return total.data[..., : a.shape[-2], : b.shape[-1]]
 
 
-def _bursts(contenders: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+def bursts(contenders: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
     """The median seconds per call of each. They take turns, in bursts."""
 
     def burst(run: Callable[[], Any], calls: int) -> float:
@@ -71,7 +73,7 @@ def _bursts(contenders: Mapping[str, Callable[[], Any]], repeats: int) -> dict[s
     return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
 
 
-def _errors(result: Any, exact: Any) -> tuple[float, float]:
+def errors(result: Any, exact: Any) -> tuple[float, float]:
     """Normwise, and in the worst row."""
     wrong, size = ((abs(x) ** 2).sum(axis=-1) for x in (result - exact, exact))
     return float(wrong.sum() / size.sum()) ** 0.5, float((wrong / size).max()) ** 0.5
@@ -81,10 +83,10 @@ def _race_cublas(bench: Bench, case: Case, fast: bool = False) -> tuple[CudaBack
     a, b = noise(case.a, case.dtype, 0), noise(case.b, case.dtype, 1)
     backend, expected = backend_for(a, b), a @ b
     contenders = {"ours": partial(ours, backend, a, b), "cuBLAS": partial(cupy.matmul, a, b, out=expected)}
-    assert _errors(contenders["ours"](), expected)[1] < 1e-4
+    assert errors(contenders["ours"](), expected)[1] < 1e-4
     if fast:
         contenders["fast"] = partial(ours, backend_for(a, b, fast), a, b)
-    return backend, _bursts(contenders, bench.repeats)
+    return backend, bursts(contenders, bench.repeats)
 
 
 def kernel(bench: Bench) -> None:
@@ -125,7 +127,7 @@ def accuracy(bench: Bench) -> None:
             a, b = (x.astype("complex64") for x in wide)
             exact = a.astype("complex128") @ b.astype("complex128")
             results = a @ b, *(ours(backend_for(a, b, fast), a, b) for fast in (False, True))
-            row(name, n, *("{:.1e}, {:.1e}".format(*_errors(result, exact)) for result in results))
+            row(name, n, *("{:.1e}, {:.1e}".format(*errors(result, exact)) for result in results))
 
 
 def dask_with_cupy(operands: Operands) -> Any:
@@ -201,7 +203,7 @@ def stored(bench: Bench) -> None:
         return run()
 
     a = noise(case.a, case.dtype, 0)
-    alone = _bursts({"cuBLAS": partial(cupy.matmul, a, a)}, 1)["cuBLAS"]
+    alone = bursts({"cuBLAS": partial(cupy.matmul, a, a)}, 1)["cuBLAS"]
     del a
     heading("watched run", "GPU memory, GiB", "GPU busy", "pads hidden", "combines hidden")
     for name, budget in budgets.items():

@@ -22,10 +22,11 @@ _SIDES = (16, 32, 64, 128, 256, 512, 1024)
 _SMALLNESS = 10.0 ** -np.arange(9)
 
 # The factors of the real and the imaginary part, in A and in B.
-_LOPSIDED = {
+LOPSIDED = {
     "noise": ((1, 1), (1, 1)),
     "Im A × 1e-6": ((1, 1e-6), (1, 1)),
     "Im A and Re B × 1e-6": ((1, 1e-6), (1e-6, 1)),
+    "Re A and Im B × 1e-6": ((1e-6, 1), (1, 1e-6)),
     "Im A and Im B × 1e-6": ((1, 1e-6), (1, 1e-6)),
     "Re A and Re B × 1e-6": ((1e-6, 1), (1e-6, 1)),
 }
@@ -123,7 +124,7 @@ def _accuracy(bench: Bench) -> None:
     print()
     heading("operands", "type", "4M, real", "4M, imaginary", "3M, real", "3M, imaginary", "verify on 3M")
     for dtype in _TYPES:
-        for name, factors in _LOPSIDED.items():
+        for name, factors in LOPSIDED.items():
             a, b = _operands(bench, dtype, *factors)
             verdict = dcgemm.verify(a, b, Stages(a, b, "3m").out, progress=False)
             row(name, dtype, *(f"{x:.1e}" for x in _errors(a, b)), "passes" if verdict.ok else "fails")

@@ -1,5 +1,6 @@
 """The GPU's arithmetic on awkward data, beside cuBLAS and against complex128."""
 
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -85,12 +86,16 @@ def test_the_split_holds_the_same_data_for_3m(kind):
     ("dtype", "route"),
     [("complex64", Route.SPLIT_3M), ("complex64", Route.CUBLAS_3M), ("complex128", Route.CUBLAS_3M)],
 )
-def test_3m_shows_in_a_tiny_imaginary_part(dtype, route):
-    """Three real products lose it in their difference, and four would not."""
-    a, b = (x.real + 1e-20j * x.imag for x in (random((600, 600), dtype, seed) for seed in (1, 2)))
-    result, exact = product(cuda(dtype, route, eager=True), a, b), a @ b.T
-    assert_product(result[:9], a[:9], b.T)
-    assert np.linalg.norm((result - exact).imag) > 0.5 * np.linalg.norm(exact.imag)
+def test_3m_shows_in_a_tiny_part(dtype, route):
+    """Three real products lose one in their differences, and four would not. Which depends on the formula."""
+    backend, lost = cuda(dtype, route, eager=True), []
+    a, b = (x.real + 1e-18j * x.imag for x in (random((600, 600), dtype, seed) for seed in (1, 2)))
+    for of_a, of_b in itertools.product((1, 1j), repeat=2):
+        result, exact = product(backend, of_a * a, of_b * b) / (of_a * of_b), a.astype(complex) @ b.T
+        assert_product(result[:9], a[:9], b.T)
+        lost.append(np.linalg.norm((result - exact).imag) > 0.5 * np.linalg.norm(exact.imag))
+    print(lost)
+    assert any(lost)
 
 
 @pytest.mark.parametrize("route", [Route.SPLIT, Route.FAST])

@@ -11,7 +11,8 @@ import zarr
 import dcgemm
 from dcgemm.cli.main import main
 from dcgemm.kernels.cuda.gpu import H100, FoundGpu, Gpu
-from dcgemm.kernels.cuda.model import Route, choose_route
+from dcgemm.kernels.cuda.model import choose_route
+from dcgemm.kernels.cuda.routes import Route
 from dcgemm.runtime import gpus
 from dcgemm.runtime.gpus import GpuOffer
 from dcgemm.runtime.survey import gpu_fleet_of, own_offer
@@ -67,8 +68,26 @@ def test_other_types_and_other_gpus_go_to_cublas(dtype, gpu, fast):
     assert choose_route(np.dtype(dtype), gpu, (8192, 8192), 8192, fast) is Route.CUBLAS
 
 
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "route"),
+    [("complex64", Route.SPLIT_3M), ("complex128", Route.CUBLAS_3M), ("float32", Route.CUBLAS)],
+)
+def test_3m_has_routes_of_its_own_at_full_precision(dtype, route, fast):
+    assert choose_route(np.dtype(dtype), H100, (8192, 8192), 8192, fast, "3m") is route
+
+
 @pytest.mark.usefixtures("an_h100", "no_cupy")
 class TestWithAnH100:
+    def test_a_vector_takes_one_pass_within_both_budgets(self, tmp_path):
+        a = zarr.create_array(tmp_path / "a", shape=(16384, 16384), chunks=(1024, 1024), dtype=COMPLEX64)
+        options = {"device": "cuda", "threads": 16, "memory": "1GiB", "device_memory": "200MiB"}
+        figures = dcgemm.hemm(a, np.ones(16384, COMPLEX64), dry_run=True, **options).plan.to_dict()
+        assert (figures["device"], figures["kernel"]) == ("cuda", f"one pass on {H100.name}")
+        assert figures["bytes_read"] < 0.55 * a.nbytes
+        assert 100 << 20 < figures["peak_device_memory"] <= 200 << 20
+        assert figures["peak_memory"] <= GiB
+
     def test_a_plan_names_its_device_and_both_budgets(self, plan):
         made = plan(32768, device="cuda")
         figures = made.to_dict()

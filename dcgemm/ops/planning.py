@@ -11,20 +11,23 @@ from dask.utils import format_bytes
 
 from dcgemm.errors import InputValueError
 from dcgemm.kernels.cpu.backend import CpuBackend
+from dcgemm.kernels.cpu.sweeper import CpuSweeper
 from dcgemm.kernels.cuda.backend import CudaBackend
+from dcgemm.kernels.cuda.routes import Route
+from dcgemm.kernels.cuda.sweeper import CudaSweeper
 from dcgemm.kernels.protocol import Backend
-from dcgemm.kernels.reference import ReferenceBackend
 from dcgemm.ops.statement import Product
 from dcgemm.plan.planner import Plan, plan_with_chunks
-from dcgemm.plan.sweep import Sweep, plan_sweep
+from dcgemm.plan.sweep import plan_sweep
 from dcgemm.plan.traffic import least_read
 from dcgemm.plan.verification import WIDTHS, plan_check
 from dcgemm.runtime.multiplying import Multiplying
 from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of, gpu_fleet_of
+from dcgemm.runtime.sweeping import Sweeper, Sweeping
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Shape
-from dcgemm.spec.resources import Fleet, KernelModel, Side
+from dcgemm.spec.resources import Fleet, Side
 from dcgemm.store.output import Contents, Output
 from dcgemm.store.triangles import Mirrored
 
@@ -55,14 +58,13 @@ def plan_product(
 
     def planned(backend: Backend[Any, Any], fleet: Fleet) -> Planned:
         held = _held_by_worker(output.held_bytes(contents), fleet)
-        plan: Plan
-        if swept := not fleet.device_memory and _sweep(product, out_layout, backend.model, fleet, held):
-            backend, (plan, chunks) = ReferenceBackend(product.dtype), swept  # its buffers are plain arrays
-        else:
+        if not (made := _sweep(product, out_layout, backend, fleet, held)):
             plan, chunks = plan_with_chunks(product.problem, out_layout, backend.model, fleet, held)
+            made = Planned(backend, plan, product.stored(chunks))
         if options.verify and all(product.shape):  # so that it is refused now, if it does not fit
-            plan_check(plan.problem, plan.out, product.shape, fleet_of(offers, options.memory), held, WIDTHS)
-        return Planned(backend, plan, product.stored(chunks))
+            cores = fleet_of(offers, options.memory)
+            plan_check(made.plan.problem, made.plan.out, product.shape, cores, held, WIDTHS)
+        return made
 
     if look_for_gpus and options.device == "cuda":
         return planned(*_on_gpus(product, look_for_gpus(), options))
@@ -76,14 +78,20 @@ def plan_product(
 
 
 def _sweep(
-    product: Product, out: Callable[[Shape], Layout], cores: KernelModel, fleet: Fleet, held: int
-) -> tuple[Sweep, Shape] | None:
+    product: Product, out: Callable[[Shape], Layout], general: Backend[Any, Any], fleet: Fleet, held: int
+) -> Planned | None:
+    """On the device of the general product's back end."""
     for side, factor in zip(Side, product.factors, strict=False):
         if isinstance(matrix := factor.source, Mirrored):
-            kernel = KernelModel(
-                "one pass", (1, 1), product.dtype.itemsize, cores.flop_rate / 2, cores.pack_rate
+            triangle = side, matrix.lower, matrix.conjugate
+            sweeper: Sweeper = (
+                CudaSweeper(product.dtype, general.gpu, Route.CUBLAS, *triangle)
+                if isinstance(general, CudaBackend)
+                else CpuSweeper(product.dtype, general.model, *triangle)
             )
-            return plan_sweep(product.problem, side, matrix.lower, out, kernel, fleet, held)
+            kernel = sweeper.model, sweeper.working_bytes
+            if swept := plan_sweep(product.problem, side, matrix.lower, out, *kernel, fleet, held):
+                return Planned(sweeper, swept[0], product.stored(swept[1]), Sweeping)
     return None
 
 
@@ -106,7 +114,9 @@ def _on_gpus(product: Product, offers: Sequence[Offer], options: Options) -> tup
             f'device="cuda", but no worker has a usable GPU. In {where}, {offers[0].no_gpu}'
         )
     fast = options.precision == "fast"
-    backend = CudaBackend.for_shape(product.dtype, min(kinds), product.shape, product.depth, fast)
+    backend = CudaBackend.for_shape(
+        product.dtype, min(kinds), product.shape, product.depth, fast, options.method
+    )
     return backend, gpu_fleet_of(
         [offer for offer in offers if offer.gpu], options.memory, options.device_memory
     )

@@ -8,17 +8,18 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from dcgemm.plan.assignment import Share, Turn
 from dcgemm.plan.cost import Cost
-from dcgemm.plan.memory import PARTIALS_HELD, Footprint
+from dcgemm.plan.memory import DEVICE_PAGE, PARTIALS_HELD, Footprint
 from dcgemm.plan.planner import Plan
 from dcgemm.plan.tiling import Tiling
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import Shape, ceil_div
-from dcgemm.spec.resources import Fleet, KernelModel, Side
+from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel, Side
 
 MOST_VECTORS = 8
 _LEAST_LENGTH = 1024  # a smaller matrix takes less time to read than a task does to start
@@ -42,7 +43,7 @@ class Sweep(Plan):
         edges = range(0, length + grain, grain)
         cuts = {
             bisect.bisect_left(
-                edges, share / self.shares, key=lambda edge: self.area(range(min(edge, length)))
+                edges, Fraction(share, self.shares), key=lambda edge: self.portion(range(min(edge, length)))
             )
             for share in range(self.shares + 1)
         }
@@ -61,9 +62,9 @@ class Sweep(Plan):
         )
         return figures | {"splits": 1, "bytes_read_bound": min(half, figures["bytes_read"])}
 
-    def area(self, rows: range) -> float:
-        """Their share of the triangle."""
-        start, stop = (edge / self.problem.depth for edge in (rows.start, rows.stop))
+    def portion(self, span: range) -> Fraction:
+        """These rows' share of the triangle."""
+        start, stop = (Fraction(edge, self.problem.depth) for edge in (span.start, span.stop))
         return stop**2 - start**2 if self.lower else (1 - start) ** 2 - (1 - stop) ** 2
 
 
@@ -73,10 +74,14 @@ def plan_sweep(
     lower: bool,
     out: Callable[[Shape], Layout],
     kernel: KernelModel,
+    working_bytes: Callable[[int], int],
     fleet: Fleet,
     held: int,
 ) -> tuple[Sweep, Shape] | None:
-    """A plan and the output's chunks. None if the product is not of this kind, or its sums do not fit."""
+    """A plan and the output's chunks. None if the product is not of this kind, or its sums do not fit.
+
+    `working_bytes` is what a running sweep takes beside a sum of so many elements.
+    """
     matrix, vectors = problem.operand(side), problem.operand(Side(1 - side))
     length, count, matrices = problem.depth, vectors.shape[-2], math.prod(problem.shape[:-2])
     if length < _LEAST_LENGTH or not 0 < count <= MOST_VECTORS or not matrices:
@@ -90,19 +95,25 @@ def plan_sweep(
 
     size = length * count * problem.dtype.itemsize
     addend = size + problem.c.scratch if problem.c else 0
+    budget, on_device = replace(fleet, memory=fleet.memory - held), isinstance(kernel, DeviceModel)
     for readers in range(max(fleet.slots), 0, -1):
         # The vectors, which may have to be sent, and a sum, for each share in hand.
         window = (readers + 1) * size * (6 if fleet.remote else 2)
         scratch = readers * max(matrix.scratch, vectors.scratch) + layout.scratch + addend
-        memory = Footprint(window, 0, scratch + (readers + PARTIALS_HELD) * size * layout.resident)
-        if memory.total + held <= fleet.memory:
+        scratch += (readers + PARTIALS_HELD) * size * layout.resident
+        memory = Footprint(window, readers * working_bytes(length * count), scratch)
+        if on_device:  # every task stages its copies, and what is sent stays on the host
+            scratch += (2 * readers + 1) * kernel.scratch + window * fleet.remote
+            memory = replace(memory, scratch=scratch, device=memory.buffers + 4 * (readers + 1) * DEVICE_PAGE)
+        if memory.fits(budget):
             break
     else:
         return None
 
     grain = max(matrix.unit[-2], 256) if matrix.exact else matrix.unit[-2]
     stored = matrices * length * min(length, (length + grain) // 2) * matrix.itemsize
-    work = stored * (matrix.byte_seconds + 1 / kernel.pack_rate) + problem.flops / kernel.flop_rate
+    arithmetic = problem.flops / kernel.flop_rate
+    work = stored * (matrix.byte_seconds + 1 / kernel.pack_rate) + arithmetic
     shortest, longest = _SHARE_SECONDS
     wanted = max(min(_SHARES_PER_SLOT * sum(fleet.slots), work / shortest), work / longest)
     shares = max(1, min(round(wanted / matrices), ceil_div(length, grain)))
@@ -113,8 +124,7 @@ def plan_sweep(
         tasks=matrices * (2 * shares + 2),
         bytes_read=stored + math.prod(vectors.shape) * vectors.itemsize,
         bytes_written=math.prod(layout.shape) * layout.itemsize,
-        work=work,
+        work=arithmetic if on_device else work,
         steady=work / min(readers * len(fleet.slots), shares * matrices),
     )
-    budget = Fleet(fleet.slots, fleet.memory - held, fleet.remote)
     return Sweep(problem, layout, kernel, budget, tiling, memory, cost, held, side, lower, shares), chunks

@@ -7,14 +7,13 @@ from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.plan.assignment import Share
 from dcgemm.plan.memory import PRODUCTS_QUEUED, STEPS_IN_FLIGHT, chains
 from dcgemm.plan.planner import Plan
-from dcgemm.plan.sweep import Sweep
 from dcgemm.runtime.combining import fold_partials
 from dcgemm.runtime.events import Counted, Listener
 from dcgemm.runtime.folds import Fold, Folds
 from dcgemm.runtime.graph import GraphBuilder
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.phase import Needs, Phase, Receipt
-from dcgemm.runtime.sweeping import SweepBuilder
+from dcgemm.runtime.shelves import homes_of
 from dcgemm.spec.region import index, within
 from dcgemm.store.source import Porter
 
@@ -27,28 +26,28 @@ class Multiplying(Phase[Share | Fold]):
     def __init__(
         self, plan: Plan, job: Job, shares: Iterable[Share], stored: Iterable[Share], emit: Listener
     ) -> None:
+        super().__init__(job, self._needs_of(plan, job), iter(shares))
+        self._plan, self._emit, self._folds = plan, emit, Folds(plan.problem.depth)
+        self.homes = homes_of(job.factors[0].source) if job.factors else None
+        for share in stored:
+            self._follow_up(share)
+
+    def _needs_of(self, plan: Plan, job: Job) -> Needs:
         gpu = job.backend.gpu if isinstance(job.backend, CudaBackend) else None
         porters = {"pad": plan.tiling.readers, "combine": plan.tiling.writers}
-        sweeps = (
-            plan.tiling.readers if isinstance(plan, Sweep) else 0
-        )  # each share is one product, which reads
-        needs = Needs(
+        return Needs(
             plan.memory,
-            porters | ({"product": sweeps or PRODUCTS_QUEUED} if gpu or sweeps else {}),
-            in_hand=sweeps + 1 if sweeps else 2 * STEPS_IN_FLIGHT,
+            porters | ({"product": PRODUCTS_QUEUED} if gpu else {}),
+            in_hand=2 * STEPS_IN_FLIGHT,
             products=STEPS_IN_FLIGHT * chains(plan.tiling),
             # Dask asks for no more threads than tasks.
             demand=math.ceil(2 * plan.cost.work) + plan.cost.shares if plan.fleet.remote else 0,
             gpu=gpu,
             space=job.backend.space,
         )
-        super().__init__(job, needs, iter(shares))
-        self._plan, self._emit, self._folds = plan, emit, Folds(plan.problem.depth)
-        for share in stored:
-            self._follow_up(share)
 
     def builder(self, local: bool) -> GraphBuilder:
-        return (SweepBuilder if isinstance(self._plan, Sweep) else GraphBuilder)(self._plan, self.job, local)
+        return GraphBuilder(self._plan, self.job, local)
 
     def receive(self, work: Share | Fold, receipt: Receipt) -> None:
         porter = Porter(counts=receipt.counts)

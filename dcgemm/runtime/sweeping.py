@@ -1,45 +1,45 @@
-"""The tasks of a sweep: a product that reads its own rows of the triangle, between a pad and a combine."""
+"""The phase of a sweep: products that read their own rows of the triangle, between a pad and a combine."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 from dask.task_spec import TaskRef
 
-from dcgemm.kernels.cpu.symmetric import add_both_ways, add_diagonal
-from dcgemm.kernels.reference import Plain
+from dcgemm.kernels.cpu.sweeper import CpuSweeper
+from dcgemm.kernels.cuda.sweeper import CudaSweeper
+from dcgemm.kernels.protocol import Buffer
 from dcgemm.plan.assignment import Share
+from dcgemm.plan.planner import Plan
 from dcgemm.plan.sweep import Sweep
 from dcgemm.runtime.graph import GraphBuilder
 from dcgemm.runtime.job import Job
-from dcgemm.runtime.phase import Instruction, Release, Submit
+from dcgemm.runtime.multiplying import Multiplying
+from dcgemm.runtime.phase import Instruction, Needs, Release, Submit
 from dcgemm.runtime.workspace import Workspace
-from dcgemm.spec.arrays import Array, flops_per_term
-from dcgemm.spec.diagonal import is_below, on_diagonal, small_parts
-from dcgemm.spec.region import Region, cell_of, index, shape_of, size_of, within
+from dcgemm.spec.arrays import Piece, flops_per_term
+from dcgemm.spec.region import Region, cell_of, shape_of, size_of
 from dcgemm.spec.resources import Side
+from dcgemm.store.source import Porter
 from dcgemm.store.triangles import Mirrored, read_triangle
 
+Sweeper = CpuSweeper | CudaSweeper
 
-def sweep(workspace: Workspace[Job], side: Side, band: Region, vectors: tuple[Plain]) -> Array:
+
+def sweep(workspace: Workspace[Job], band: Region, vectors: tuple[Any]) -> Buffer:
     """What one band of the stored triangle, and its mirror image, add to the product."""
-    matrix, dtype = workspace.job.factors[side].source, workspace.job.dtype
-    assert isinstance(matrix, Mirrored)
-    x = vectors[0].values.reshape(vectors[0].values.shape[-2:])
-    with workspace.moving("product") as porter:
-        y = workspace.pool.allocate(x.shape, dtype)
-        y[...] = 0
-        for region, values in read_triangle(matrix.source, band, matrix.lower, porter):
+    sweeper = workspace.job.backend
+    assert isinstance(sweeper, Sweeper)
+
+    def pieces(porter: Porter) -> Iterator[Piece]:
+        matrix = workspace.job.factors[sweeper.side].source
+        assert isinstance(matrix, Mirrored)
+        for piece in read_triangle(matrix.source, band, matrix.lower, porter):
             workspace.stop_if_closed()
-            for part in [region] if values.dtype == dtype else small_parts(region):
-                piece = (
-                    values[index(within(part, region))].reshape(shape_of(part[-2:])).astype(dtype, copy=False)
-                )
-                rows, columns = ((slice(None), slice(span.start, span.stop)) for span in part[-2:])
-                if on_diagonal(part):
-                    add_diagonal(piece, x[rows], y[rows], matrix.lower, matrix.conjugate)
-                elif is_below(part) == matrix.lower:
-                    add_both_ways(piece, x[columns], x[rows], y[rows], y[columns], matrix.conjugate)
-    return np.expand_dims(y.T if side is Side.A else y, tuple(range(len(band) - 2)))
+            yield piece
+
+    with workspace.moving("product") as porter:
+        return sweeper.sweep(pieces(porter), *vectors, workspace.pool.allocate, porter.counts)
 
 
 class SweepBuilder(GraphBuilder):
@@ -54,11 +54,20 @@ class SweepBuilder(GraphBuilder):
         yield from (Release(self._pads.pop(old)) for old in self._pads.keys() - {pad})
         vectors = yield from self._pad(*pad, first_use=not share.depth.start)
         band = (*problem.feeding(side, share.patch)[:-1], share.depth, all_of_k)
-        task = self._task("product", sweep, side, band, TaskRef(vectors))
-        flops = round(
-            self.plan.area(share.depth) * flops_per_term(problem.dtype) * size_of(share.patch) * problem.depth
-        )
+        task = self._task("product", sweep, band, TaskRef(vectors))
+        terms = self.plan.portion(share.depth) * size_of(share.patch) * problem.depth
+        flops = round(terms * flops_per_term(problem.dtype))
         yield Submit(task, "product", self.plan.kernel.sum_bytes(shape_of(block)), flops)
         partial = None if share.depth == all_of_k else share.depth
         yield from self._combine(share.patch, {block: [task.key]}, partial)
         yield Release(task.key)
+
+
+class Sweeping(Multiplying):
+    def _needs_of(self, plan: Plan, job: Job) -> Needs:
+        """Each share is one product, which reads."""
+        needs, readers = super()._needs_of(plan, job), plan.tiling.readers
+        return replace(needs, porters=needs.porters | {"product": readers}, in_hand=readers + 1)
+
+    def builder(self, local: bool) -> GraphBuilder:
+        return SweepBuilder(self._plan, self.job, local)

@@ -62,7 +62,7 @@ __device__ void add_tile(const Piece& piece, int top, int left, int side, bool h
 #pragma unroll
         for (int i = 0; i < GROUP; i++)
             if (has_row(row + i) && has_column(0))
-                (uint4&)runs[i] = __ldg((const uint4*)piece.values + (row + i) * pitch + first / RUN);
+                (uint4&)runs[i] = __ldcs((const uint4*)piece.values + (row + i) * pitch + first / RUN);
 #pragma unroll
         for (int i = 0; i < GROUP; i++) {
             if (!has_row(row + i)) continue;

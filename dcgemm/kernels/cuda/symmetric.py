@@ -12,7 +12,7 @@ from dcgemm.spec.arrays import BYTE, Allocate, Array, DType
 from dcgemm.spec.region import ceil_div, round_up
 
 _RUN_BYTES, _LANES = 16, 32
-_TILE_ROWS, _WARPS = 64, 4
+_TILE_ROWS, _WARPS = 16, 4
 _ENTRY_BYTES, _MOST_PIECES = 48, 1024
 _TABLE_BYTES = _ENTRY_BYTES * _MOST_PIECES
 
