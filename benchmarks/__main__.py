@@ -15,6 +15,7 @@ def main() -> None:
         clusters,
         faults,
         gpu,
+        gpu_savings,
         hermitian,
         hermitian_kernels,
         kernels,
@@ -55,6 +56,9 @@ def main() -> None:
         "gpu-accuracy": gpu.accuracy,
         "gpu-shapes": gpu.shapes,
         "gpu-zarr": gpu.stored,
+        "gpu-3m": gpu_savings.three_products,
+        "gpu-herk": gpu_savings.herk,
+        "gpu-hemv": gpu_savings.hemv,
     }
     default, suites = [name for name in suites if name != "faults"], suites | on_a_gpu
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
