@@ -20,10 +20,10 @@ from distributed.comm import inproc
 from distributed.deploy.cluster import Cluster
 from distributed.threadpoolexecutor import thread_state
 
-from dcgemm.errors import ClusterError, InputTypeError, InputValueError
+from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.runtime.connection import address_in, client_of
 from dcgemm.spec.options import Options
 
-_CONNECT_SECONDS = 10.0
 _OUR_KEY = re.compile(r"(workspace|pad|product|combine|recheck|copy|verify)-\d")
 # Housekeeping that a single worker has no use for, and that takes 3% of a core and 10 MiB.
 _EMBEDDED_SETTINGS = {
@@ -37,16 +37,6 @@ _EMBEDDED_SETTINGS = {
     "distributed.worker.profile.enabled": False,
 }
 _starting = threading.Lock()
-
-
-class _Impatient(Client):
-    """Dask's timeout leaves out the handshake, for which a frozen scheduler would keep it waiting."""
-
-    def __init__(self, address: str | Cluster, timeout: float) -> None:
-        Client.__init__(self, address, timeout=timeout, set_as_default=False)
-
-    def start(self, **keywords: Any) -> None:
-        Client.start(self, callback_timeout=keywords["timeout"] + 1, **keywords)
 
 
 class _BareWorker(Worker):
@@ -69,6 +59,10 @@ def connect(options: Options) -> Iterator[Client]:
 @contextlib.contextmanager
 def _client(options: Options) -> Iterator[Client]:
     given = options.client
+    if options.scheduler_file is not None:
+        if given is not None or options.threads:
+            raise InputValueError("scheduler_file cannot be given with a client, a scheduler or threads")
+        given = address_in(options.scheduler_file, options.timeout)
     if given is None:
         current = None if options.threads else _current_client()
         yield current or embedded_client(options.threads or CPU_COUNT)
@@ -86,14 +80,7 @@ def _client(options: Options) -> Iterator[Client]:
         raise InputTypeError(
             f"client must be a distributed.Client or a scheduler's address, not {type(given).__name__}"
         )
-    try:
-        client = _Impatient(given, timeout=max(1, min(options.timeout, _CONNECT_SECONDS)))
-    except ValueError as error:
-        raise InputValueError(f"client={given!r} is not a scheduler's address: {error}") from None
-    except (OSError, RuntimeError) as error:
-        cause = str(error) or "it does not answer"
-        raise ClusterError(f"cannot reach the scheduler at {given}: {cause}") from error
-    with client:
+    with client_of(given, options.timeout) as client:
         yield client
 
 

@@ -23,6 +23,7 @@ from dcgemm.runtime.demand import Demand
 from dcgemm.runtime.gpus import GpuOffer, offer_gpu
 from dcgemm.runtime.phase import Needs
 from dcgemm.runtime.roster import Roster
+from dcgemm.runtime.shelves import kept_bytes
 from dcgemm.runtime.workspace import Sealed, Terms, has_room, reserved_bytes, seen_from
 from dcgemm.spec.resources import Fleet, budget_within
 from dcgemm.store.source import Source
@@ -48,6 +49,7 @@ class Offer:
     target: Target
     gpu: GpuOffer | None = None  # if it was asked, and has one
     no_gpu: str = ""  # or why not
+    kept: int = 0  # bytes that operators may keep there between their products
 
     @property
     def local(self) -> bool:
@@ -56,7 +58,8 @@ class Offer:
     @property
     def capacity(self) -> int:
         """Bytes for all jobs together."""
-        return budget_within(self.memory_limit) if self.memory_limit else self.share // 2
+        whole = budget_within(self.memory_limit) if self.memory_limit else self.share // 2
+        return max(whole - self.kept, whole // 16)
 
     def budget(self, memory: int | None) -> int:
         if memory is None:
@@ -78,7 +81,7 @@ class Offer:
         return Terms(token, self.worker_id, self.capacity, needs, self.gpu.capacity if self.gpu else 0)
 
 
-async def _offer(
+async def make_offer(
     sources: Sealed[list[Source]] | None, gpus: bool, dask_worker: Worker
 ) -> Offer | DcgemmError:
     """Slow parts run in a thread, or the worker would fall silent and its answer be given up."""
@@ -107,6 +110,7 @@ async def _offer(
         host_target(),
         gpu,
         no_gpu,
+        kept_bytes(dask_worker.id),
     )
 
 
@@ -136,7 +140,7 @@ class Survey:
 
     def _ask(self, address: str) -> "concurrent.futures.Future[dict[str, Any]]":
         call = partial(
-            self._client.run, _offer, self._sources, self._gpus, workers=[address], on_error="return"
+            self._client.run, make_offer, self._sources, self._gpus, workers=[address], on_error="return"
         )
         return in_background(self._client, call)
 
