@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,15 @@ import dcgemm
 from benchmarks.cases import Case
 from benchmarks.harness import Bench, Operands, heading, row
 
-_SHAPE = 16384, 32768
-# Here `b` stands for the chunks that are asked of the result.
-CASES = [
-    Case("square", _SHAPE, (1024, 1024), (1024, 1024), (), "256MiB"),
-    Case("mismatched", _SHAPE, (700, 900), (1000, 1000), (), "256MiB"),
-    Case("rows", _SHAPE, (16, 32768), (32, 16384), (), "256MiB"),
-]
+
+def _cases(shrink: int) -> list[Case]:
+    """4 GiB each. `b` stands for the chunks that are asked of the result."""
+    m, n = 16384 // shrink, 32768 // shrink
+    return [
+        Case("square", (m, n), (1024, 1024), (1024, 1024), (), "256MiB"),
+        Case("mismatched", (m, n), (700, 900), (1000, 1000), (), "256MiB"),
+        Case("rows", (m, n), (16, n), (32, m), (), "256MiB"),
+    ]
 
 
 def copy_files(operands: Operands) -> None:
@@ -48,7 +51,7 @@ def _check(operands: Operands, result: Any) -> None:
 def dense(bench: Bench) -> None:
     heading("chunks", "passes", "copy, s", "dask.array, s", "dcgemm, s", "÷ copy", "× dask.array")
     dcgemm.transpose(np.ones((256, 256), np.complex64))  # compiles the kernel
-    for case in bench.cases(CASES):
+    for case in replace(bench, shrink=1).cases(_cases(bench.shrink)):
         operands = bench.stored(case)
         ours = partial(dcgemm.transpose, operands.a, operands.out, chunks=case.b, memory=case.memory)
         contenders = {
