@@ -20,6 +20,10 @@ def run(
 ) -> None:
     lengths = None if shape is None else tuple(length for given in shape for length in given)
     parsed = Options.parse(options)
-    array = convert(source, out, RawFormat(dtype, lengths, offset, order), parsed)
-    summary = f"{out}: {array.shape} {array.dtype} in chunks of {array.chunks}"
-    show(as_json, describe(out, parsed), summary)
+    convert(source, out, RawFormat(dtype, lengths, offset, order), parsed)
+    facts = describe(out, parsed)
+    entries = f" with {facts['entries']:,} entries" if "entries" in facts else ""
+    summary = (
+        f"{out}: {tuple(facts['shape'])} {facts['dtype']}{entries} in chunks of {tuple(facts['chunks'])}"
+    )
+    show(as_json, facts, summary)

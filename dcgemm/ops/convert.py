@@ -1,10 +1,9 @@
-"""Copies a `.npy` or raw binary file to Zarr, one chunk at a time."""
+"""Copies a `.npy`, raw binary, Matrix Market or `.npz` file to Zarr, one chunk at a time."""
 
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,24 @@ from dcgemm.ops.operands import Input
 from dcgemm.ops.witness import Witness
 from dcgemm.plan.extents import choose_chunks
 from dcgemm.plan.memory import Footprint, budget_error
+from dcgemm.plan.sparse import block_length
+from dcgemm.runtime.entries import Entries, outline
 from dcgemm.runtime.pool import mapped
 from dcgemm.runtime.progress import bar
 from dcgemm.spec.options import Options
-from dcgemm.spec.region import Shape, cells, index, size_of, whole, within
+from dcgemm.spec.region import Region, Shape, cells, index, size_of, whole, within
+from dcgemm.store.array_source import ArraySource
+from dcgemm.store.csr_output import CsrForm, open_csr_output
+from dcgemm.store.csr_source import Csr, open_csr
 from dcgemm.store.destination import open_output, refuse_overlap
 from dcgemm.store.faults import storage_errors
 from dcgemm.store.file_source import open_npy, open_raw
 from dcgemm.store.location import local_path
 from dcgemm.store.opening import is_npy
-from dcgemm.store.output import Contents
+from dcgemm.store.output import Contents, Output
+from dcgemm.store.sink import Sink
 from dcgemm.store.source import Porter, Source
+from dcgemm.store.sparse_files import is_matrix_file, read_matrix
 
 _DEFAULT_MEMORY = 1 << 30
 
@@ -46,51 +52,88 @@ def convert(path: str, out: str, raw: RawFormat, options: Options) -> Any:
     if not os.path.isfile(file):
         raise InputNotFoundError(f"there is no file at {file}")
     with storage_errors(f"opening {file}"):
-        source = _open(file, raw)
+        source = _open(file, raw, options)
     require_numbers(file, source.dtype)
-    shape, dtype = source.layout.shape, source.dtype.newbyteorder("=")
+    refuse_overlap(open_output(out, options).location, [("the source", file)])
+    ndim = len(source.layout.shape)
+    operand = Input("source", source, file, (AxisLabel(),) * ndim, tuple(range(ndim)))
+    witness = Witness([operand], [operand], {"operation": "convert"})
+    if isinstance(source, Csr):
+        return _copy_csr(source, out, witness, options).array()
+    return _copy_array(source, out, witness, options).array()
 
-    output = open_output(out, options)
-    refuse_overlap(output.location, [("the source", file)])
+
+def _copy_array(source: Source, out: str, witness: Witness, options: Options) -> Output:
+    shape, dtype, output = source.layout.shape, source.dtype.newbyteorder("="), open_output(out, options)
     unnamed = [f"{output.axis_prefix}axis_{axis}" for axis in range(len(shape))]
     dims = name_axes((AxisLabel(),) * len(shape), unnamed, options.dims)
-    operand = Input("source", source, file, (AxisLabel(),) * len(shape), tuple(range(len(shape))))
-    witness = Witness([operand], [operand], {"operation": "convert"})
     contents = Contents(shape, dtype, dims if options.dims or output.axis_prefix else None, {}, witness.call)
     if output.check(contents):
-        return output.array()
+        return output
+    with output.writing(contents, _chunks(source, contents, output, options)) as run:
+        _copy([source], [run.sink], [run.kept(_each)], options)
+        witness.confirm(run, shape)
+        run.seal(_each, None)
+    return output
 
+
+def _copy_csr(matrix: Csr, out: str, witness: Witness, options: Options) -> Output:
+    output = open_csr_output(
+        out, CsrForm(matrix.shape, matrix.entries, matrix.dtype, matrix.index_type), options
+    )
+    contents = replace(output.form.contents, call=witness.call)
+    if output.check(contents):
+        return output
+    entries = Entries(matrix, outline(matrix), block_length(_DEFAULT_MEMORY))
+    for _ in entries.columns(range(matrix.entries), Porter()):
+        pass  # reading them checks them
+    longest = replace(contents, shape=(max(matrix.entries, matrix.shape[0] + 1),))
+    with output.writing(contents, _chunks(matrix, longest, output, options)) as run:
+        _copy(matrix.members, *output.sinks(run, _each), options)
+        run.seal(_each, None)
+    return output
+
+
+def _chunks(source: Source, contents: Contents, output: Output, options: Options) -> Shape:
     memory = options.memory or _DEFAULT_MEMORY
-    chunks = choose_chunks(shape, dtype.itemsize, memory, (1,) * len(shape))
+    chunks = choose_chunks(contents.shape, contents.dtype.itemsize, memory, (1,) * len(contents.shape))
     layout = output.layout(contents, chunks)
     if (needed := Footprint(0, 0, layout.scratch + source.layout.scratch).total) > memory:
         raise budget_error(memory, needed, f"out is stored in units of {layout.unit}")
-    porter, nbytes = Porter(mapped), math.prod(shape) * dtype.itemsize
+    return chunks
 
-    def each(errand: Any, items: Iterable[Any], deliver: Callable[[Any, Any], object]) -> None:
-        for item in items:
-            deliver(item, errand(item, porter, lambda: None))
 
-    with output.writing(contents, chunks) as run:
-        kept = run.kept(each)
-        with bar(nbytes, "B", options.progress, sum(map(size_of, kept)) * dtype.itemsize) as advance:
-            for unit in itertools.filterfalse(kept.__contains__, cells(whole(shape), layout.unit)):
-                for _, target in run.sink.filling(unit, None, porter):
+def _copy(
+    sources: Sequence[Source], sinks: Sequence[Sink], kept: Sequence[Container[Region]], options: Options
+) -> None:
+    porter, nbytes = Porter(mapped), sum(math.prod(s.layout.shape) * s.layout.itemsize for s in sinks)
+    with bar(nbytes, "B", options.progress) as advance:
+        for source, sink, units in zip(sources, sinks, kept, strict=True):
+            for unit in cells(whole(sink.layout.shape), sink.layout.unit):
+                for _, target in sink.filling(unit, None, porter) if unit not in units else ():
                     for part, values in source.read(unit, porter):
                         target[index(within(part, unit))] = values
-                advance(size_of(unit) * dtype.itemsize)
-        witness.confirm(run, shape)
-        run.seal(each, None)
-    return output.array()
+                advance(size_of(unit) * sink.layout.itemsize)
 
 
-def _open(file: str, raw: RawFormat) -> Source:
+def _each(errand: Any, items: Iterable[Any], deliver: Callable[[Any, Any], object]) -> None:
+    porter = Porter(mapped)
+    for item in items:
+        deliver(item, errand(item, porter, lambda: None))
+
+
+def _open(file: str, raw: RawFormat, options: Options) -> Source:
     if is_npy(file):
         if raw != RawFormat():
             raise InputValueError(f"{file} is a .npy file, which states its own type, shape and order")
         return open_npy("the source", file)
+    if raw == RawFormat() and is_matrix_file(file):
+        matrix = read_matrix(file, options.memory)
+        return ArraySource(matrix) if isinstance(matrix, np.ndarray) else open_csr(file, matrix, options)
     if raw.dtype is None or raw.shape is None:
-        raise InputValueError(f"{file} is not a .npy file. For raw binary, give --dtype and --shape")
+        raise InputValueError(
+            f"{file} is not a .npy, .npz or Matrix Market file. For raw binary, give --dtype and --shape"
+        )
     try:
         dtype = np.dtype(raw.dtype)
     except (TypeError, ValueError, SyntaxError):

@@ -15,6 +15,8 @@ from dcgemm.ops.labels import coordinates, name_axes
 from dcgemm.ops.lifecycle import LookForGpus, Operation, work_through
 from dcgemm.ops.operands import Input, open_input
 from dcgemm.ops.result import Result
+from dcgemm.ops.sparse import sparse_input
+from dcgemm.ops.sparse_transpose import CsrTransposition
 from dcgemm.plan.transposition import TranspositionPlan, in_runs, plan_transposition
 from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
@@ -37,12 +39,14 @@ def transpose(
 
     The type is kept. `conjugate=True` also negates the imaginary parts. Operands, `out` and the options are
     those of `gemm`, and any chunks may lead to any others: see docs/transpose.md.
+    A CSR matrix gives a CSR matrix: see docs/sparse.md.
     """
     tally, parsed = Tally(time.perf_counter()), Options.parse(options)
     if conjugate not in (True, False):
         raise InputTypeError(f"conjugate={conjugate!r:.60}: expected True or False")
     output = open_output(out, parsed)
-    operand = open_input("a", a, parsed, output.location)
+    sparse = sparse_input("a", a, parsed)
+    operand = sparse or open_input("a", a, parsed, output.location)
     order = checked("axes", axes, partial(_permutation, len(operand.shape)))
     kept = operand.stored.dtype.name
     if parsed.dtype is not None:
@@ -51,6 +55,8 @@ def transpose(
         raise InputTypeError(f"out holds {out.dtype.name}, but a transposition keeps the type, {kept}")
     if parsed.verify:
         raise InputValueError("verify checks arithmetic, and a transposition does none. Leave it out")
+    if sparse:
+        return CsrTransposition(sparse, order, bool(conjugate), out, parsed).run(tally)
     return _Transposition(replace(operand, axes=order), bool(conjugate), output, parsed).run(tally)
 
 

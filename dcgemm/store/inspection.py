@@ -8,6 +8,7 @@ import zarr
 
 from dcgemm.spec.options import Options
 from dcgemm.spec.region import size_of
+from dcgemm.store.csr_source import is_sparse, open_group
 from dcgemm.store.faults import storage_errors
 from dcgemm.store.journal import Journal, covering
 from dcgemm.store.location import Location, is_url, local_path
@@ -21,21 +22,29 @@ from dcgemm.store.zarr_source import ZarrSource
 
 def describe(path: str, options: Options) -> dict[str, Any]:
     if not is_url(path) and os.path.isfile(local_path(path)):
-        source, place = open_path("the array", path, options)
-        return _basics(place, "npy", source.layout.shape, source.dtype)
+        source, file = open_path("the array", path, options)
+        return _basics(file, "npy", source.layout.shape, source.dtype)
     location = Location.parse(path, options.storage_options)
     with storage_errors(f"opening {location}"):
         marker, record = read_marker(location), record_in(stored_attributes(location))
         if marker and marker.run == record.get("run"):
             marker = None
         planned = marker and marker.array
-        array = array_from_document(planned) if planned else find_array("the array", location)
+        sparse = not planned and is_sparse("the array", path, options)
+        place = location.child("data") if sparse else location
+        array = array_from_document(planned) if planned else find_array("the array", place)
         stored = ZarrSource.at("the array", array, location, options)
         codecs = codecs_of(stored.document)
         if array.shards:
             codecs = codecs[-1].get("configuration", {}).get("codecs", codecs)
         kind = f"Zarr v{stored.document['zarr_format']}"
-        return _basics(str(location), kind, array.shape, stored.dtype) | {
+        basics = _basics(str(location), kind, array.shape, stored.dtype)
+        if sparse:
+            matrix = open_group("the array", location, options)
+            nbytes = sum(member.layout.shape[0] * member.dtype.itemsize for member in matrix.members)
+            basics |= {"format": f"CSR in {kind}", "shape": list(matrix.shape), "bytes": nbytes}
+            basics["entries"] = matrix.entries
+        return basics | {
             "finished": not marker and not record.get("unfinished"),
             "progress": _progress(location, marker, array) if marker and planned else None,
             "writer": owner(location),

@@ -59,7 +59,7 @@ class Location:
             raise InputValueError(without_credentials(f"cannot open {path}: {error}{remedy}")) from None
 
     @classmethod
-    def of(cls, array: "zarr.Array[Any]") -> "Location":
+    def of(cls, array: "zarr.Array[Any] | zarr.Group") -> "Location":
         if type(array.store) is LocalStore:
             return cls.parse(str(array.store.root / array.path), None)
         return cls(array.store, array.path)

@@ -43,15 +43,18 @@ class NewArray(StoredOutput):
     def held_bytes(self, contents: Contents) -> int:
         return 0
 
-    def array(self) -> "zarr.Array[Any]":
+    def array(self) -> Any:
         return find_array("out", self.location)
 
     def _begin(self, run: JournalledRun) -> None:
         ensure_groups(self._groups)
         # An earlier run with nothing to show may have been cut off while it was deleting.
         if self._occupied or (self._seen[0] and not (self._resumed and run.journal.begun())):
-            delete_array(run.lease, run.sink.format.is_key)
+            self._clear(run)
             refresh_consolidated(self._groups)
+
+    def _clear(self, run: JournalledRun) -> None:
+        delete_array(run.lease, run.sink.format.is_key)
 
     def _publish(self, run: JournalledRun, record: Json) -> None:
         for group in self._groups[:1]:

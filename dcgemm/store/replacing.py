@@ -30,17 +30,17 @@ def holds_array(location: Location) -> bool:
     return kind == "array"
 
 
-def delete_array(lease: Lease, rewritten: Callable[[str], bool]) -> None:
-    """Delete an array's metadata, then its chunks. Other files stay."""
-    location = lease.location
+def delete_array(lease: Lease, rewritten: Callable[[str], bool], member: str = "") -> None:
+    """Delete an array's metadata, then its chunks. Other files stay. It may be a `member` of the output."""
+    location, prefix = (lease.location.child(member), f"{member}/") if member else (lease.location, "")
     encoding = read_document(location, "zarr.json").get("chunk_key_encoding")
     numbered = location.exists(".zarray") or (isinstance(encoding, dict) and encoding.get("name") == "v2")
     first = r"(c|\d+)" if numbered else "c"
     own = re.compile(rf"{first}([./]\d+)*{_UNFINISHED_WRITE}")
-    lease.delete([key for key in ("zarr.json", ".zarray", ".zattrs") if location.exists(key)])
+    lease.delete([prefix + key for key in ("zarr.json", ".zarray", ".zattrs") if location.exists(key)])
     stale = [key for key in location.list_keys() if own.fullmatch(key)]
     # No lease can stop a deletion that is on its way to an object store, so few are sent.
-    lease.delete(stale if location.folder else [key for key in stale if not rewritten(key)])
+    lease.delete([prefix + key for key in stale if location.folder or not rewritten(key)])
     if root := location.folder:  # an array with fewer axes needs these folders' names for files
         folders = {parent for key in stale for parent in (root / key).parents if root in parent.parents}
         for folder in sorted(folders, reverse=True):

@@ -28,6 +28,7 @@ from dcgemm.store.unit_format import UnitFormat
 
 class StoredOutput(ABC):
     updating = False
+    run_type = JournalledRun
 
     def __init__(self, location: Location, options: Options) -> None:
         self.location, self.options = location, options
@@ -88,7 +89,7 @@ class StoredOutput(ABC):
                 if self._look() != self._seen:
                     raise self._overtaken()
                 current = marker if marker.copying else replace(marker, record=record)
-                run = JournalledRun(held, current, units, self.options, self._publish)
+                run = self.run_type(held, current, units, self.options, self._publish)
                 run.marker.write(held.lease)
                 remove_journals(held.lease, but=marker.run)
                 self._begin(run)
@@ -106,8 +107,10 @@ class StoredOutput(ABC):
     def _why_not_the_result(self, record: Json, contents: Contents) -> str | None:
         if cause := difference(record, self._call(contents)):
             return cause
-        now = array_fingerprint(self.location, metadata_document(find_array("out", self.location)))
-        return None if record.get("result") == now else "it has been changed since"
+        return None if record.get("result") == self._fingerprint() else "it has been changed since"
+
+    def _fingerprint(self) -> str | None:
+        return array_fingerprint(self.location, metadata_document(find_array("out", self.location)))
 
     def _in_the_way(self, what: str) -> OutputExistsError:
         return OutputExistsError(

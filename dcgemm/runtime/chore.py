@@ -1,0 +1,31 @@
+"""An errand made from a function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+from dcgemm.runtime.errands import Item, Value
+from dcgemm.store.sink import Sink
+from dcgemm.store.source import Porter, Source
+
+Stop = Callable[[], None]
+"""Raises if the job has left this worker."""
+
+
+@dataclass(frozen=True)
+class Chore(Generic[Item, Value]):
+    stream: str
+    perform: Callable[[Item, Porter, Stop], Value]
+    scratch: int
+    stores: tuple[Source | Sink, ...]  # all that it reads or writes
+
+    @property
+    def resident(self) -> bool:
+        return any(store.layout.resident for store in self.stores)
+
+    def check(self) -> None:
+        for store in self.stores:
+            store.check()
+
+    def __call__(self, item: Item, porter: Porter, stop_if_closed: Stop) -> Value:
+        return self.perform(item, porter, stop_if_closed)

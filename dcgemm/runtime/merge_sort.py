@@ -1,0 +1,100 @@
+"""The tasks that transpose a CSR matrix out of core: sort runs of its entries by column, then merge them.
+
+Sorting is stable throughout, so a column's entries stay in the order of their rows.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dcgemm.kernels.cpu.sparse import count
+from dcgemm.runtime.chore import Stop
+from dcgemm.runtime.entries import INDEX, Entries
+from dcgemm.spec.arrays import Array
+from dcgemm.spec.region import ceil_div, round_up
+from dcgemm.store.csr_output import write_span
+from dcgemm.store.csr_source import Members
+from dcgemm.store.sink import Sink
+from dcgemm.store.sorted_runs import FIELDS, Excerpt, SortedRuns
+from dcgemm.store.source import Porter
+
+Merge = tuple[range, tuple[Excerpt, ...]]
+"""Elements of the result, and the pages that decide them. All earlier pages lie wholly before them."""
+
+
+@dataclass(frozen=True)
+class MergeSort:
+    entries: Entries
+    runs: SortedRuns
+    sinks: Members[Sink]
+    sort_by_column: Callable[..., Sequence[Array]]
+
+    def sort(self, run: range, porter: Porter, stop_if_closed: Stop) -> Array:
+        """Returns the first column on each of the run's pages."""
+        if (pages := self.runs.find(run, porter)) is not None:
+            return pages["columns"][:, 0].copy()
+        arrays: Sequence[Array] = [np.zeros(round_up(len(run), self.runs.page), t) for t in self.runs.types]
+        arrays[0][len(run) :] = self.entries.matrix.shape[1]  # the last page's padding sorts after everything
+        blocks = self.entries.read(run, arrays[2].dtype, porter)
+        for at, (rows, columns, values) in zip(range(0, len(run), self.entries.block), blocks, strict=True):
+            stop_if_closed()
+            for array, block in zip(arrays, (columns, rows, values), strict=True):
+                array[at : at + len(block)] = block
+        arrays = self.sort_by_column(*arrays)
+        self.runs.put(run, arrays, porter)
+        return arrays[0][:: self.runs.page].copy()
+
+    def merge(self, work: Merge, porter: Porter, stop_if_closed: Stop) -> None:
+        """Write some of `data` and `indices`."""
+        span, excerpts = work
+        shape, at = (sum(len(pages) for _, pages in excerpts), self.runs.page), 0
+        arrays = [np.empty(shape, kind) for kind in self.runs.types]
+        for pages in self.runs.read(excerpts, porter):
+            stop_if_closed()
+            for name, array in zip(FIELDS, arrays, strict=True):
+                array[at : at + len(pages)] = pages[name]
+            at += len(pages)
+        _, rows, values = self.sort_by_column(*(array.reshape(-1) for array in arrays))
+        start = span.start - self._before(excerpts)
+        write_span(self.sinks.data, span, values[start:], porter)
+        write_span(self.sinks.indices, span, rows[start:], porter)
+
+    def point(self, work: Merge, porter: Porter, stop_if_closed: Stop) -> None:
+        """Write some of `indptr`."""
+        span, excerpts = work
+        counts = np.zeros(len(span) + 1, INDEX)
+        counts[0] = self._before(excerpts)
+        for pages in self.runs.read(excerpts, porter):
+            stop_if_closed()
+            columns = pages["columns"].astype(INDEX).reshape(-1)
+            columns -= span.start - 1  # an entry counts in the pointers after its column
+            count(columns.clip(0, len(span), out=columns), counts)
+        write_span(self.sinks.indptr, span, counts.cumsum(), porter)
+
+    def _before(self, excerpts: Sequence[Excerpt]) -> int:
+        return sum(pages.start for _, pages in excerpts) * self.runs.page
+
+
+class PageIndex:
+    """Finds the pages that a merge needs, from the first column on each."""
+
+    def __init__(self, firsts: Mapping[range, Array], page: int) -> None:
+        self._runs, self._page = sorted(firsts, key=lambda run: run.start), page
+        self._firsts = [firsts[run] for run in self._runs]
+        order = np.argsort(np.concatenate([np.empty(0, INDEX), *self._firsts]), kind="stable")
+        ends = np.cumsum([len(columns) for columns in self._firsts], dtype=int)
+        self._ranks = np.split(np.argsort(order), ends)[:-1]  # of the pages, by their first entries
+
+    def of_entries(self, span: range) -> Merge:
+        """Before the page of rank r lie at most r pages' entries, and at most a page of each run fewer."""
+        ranks = range(span.start // self._page, ceil_div(span.stop, self._page) + len(self._runs))
+        return span, self._excerpts(self._ranks, ranks)
+
+    def of_columns(self, span: range) -> Merge:
+        return span, self._excerpts(self._firsts, span)
+
+    def _excerpts(self, keys: Sequence[Array], wanted: range) -> tuple[Excerpt, ...]:
+        bounds = (np.searchsorted(own, [wanted.start, wanted.stop]).tolist() for own in keys)
+        pages = (range(max(start - 1, 0), stop) for start, stop in bounds)
+        return tuple(excerpt for excerpt in zip(self._runs, pages, strict=True) if excerpt[1])
