@@ -103,6 +103,17 @@ def test_a_report_follows_a_failure_a_resume_and_a_call_with_nothing_to_do(job, 
     assert (area(reported(report), State.RESUMED), reported(report)["tasks"]) == (1, 0)
 
 
+def test_a_transposition_has_progress_a_map_and_a_lane(out, report):
+    transpose = functools.partial(dcgemm.transpose, random((1024, 1024)), chunks=64, threads=2, report=report)
+    with cut_off(CHUNK, after=224):
+        transpose(out)
+    failed = reported(report)
+    assert 0 < area(failed, State.STORED) <= failed["progress"] <= 224 / 256
+    transpose(None, chunks=None)
+    assert (reported(report)["flops"], area(reported(report), State.STORED)) == (0, 1)
+    assert "transpose" in reported(report)["detail"]["timeline"]["lanes"]
+
+
 def test_a_check_that_fails_is_reported_as_failed(report):
     verdict = dcgemm.verify([[2.0]], [[3.0]], [[7.0]], threads=2, report=report)
     assert (reported(report)["state"], reported(report)["verification"]) == ("failed", str(verdict))
@@ -214,10 +225,13 @@ def test_a_million_blocks_and_hundreds_of_workers_take_little_room(tmp_path):
 # The job comes first
 
 
-def test_a_monitor_that_breaks_does_not_stop_the_job(job, out, report, logged):
-    with mock.patch.object(JobState, "apply", side_effect=RuntimeError("a bug")):
+def test_a_monitor_that_breaks_does_not_stop_the_job(job, out, report):
+    with (
+        mock.patch.object(JobState, "apply", side_effect=RuntimeError("a bug")),
+        mock.patch("dcgemm.dashboard.monitor.log") as log,
+    ):
         job.check(job.gemm(out, report=report))
-    assert logged.text.count("monitoring has stopped") == 1
+    log.exception.assert_called_once()
 
 
 def test_a_report_that_fails_at_the_end_does_not_fail_the_job(job, out, tmp_path, logged):

@@ -16,6 +16,7 @@ from dask.utils import format_bytes, format_time
 
 from dcgemm.plan.extents import choose_chunks
 from dcgemm.plan.memory import Footprint, budget_error
+from dcgemm.spec.display import PrintedPlan
 from dcgemm.spec.limits import MOST_OUTPUT_CHUNKS
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, Shape, ceil_div, cells, leading, round_up, whole
@@ -116,7 +117,7 @@ class Pass:
 
 
 @dataclass(frozen=True, repr=False)
-class TranspositionPlan:
+class TranspositionPlan(PrintedPlan):
     """It prints for people, and `to_dict()` is JSON. The fields are not public."""
 
     passes: tuple[Pass, ...]
@@ -152,9 +153,9 @@ class TranspositionPlan:
             "seconds": self.seconds,
         }
 
-    def __repr__(self) -> str:
+    def _rows(self) -> dict[str, object]:
         d = self.to_dict()
-        rows = {
+        return {
             "transpose": f"into {_by(d['shape']) or 'a scalar'}",
             "workers": f"{d['workers']:,}, with {d['slots']:,} slots in all",
             **{
@@ -168,7 +169,6 @@ class TranspositionPlan:
             "written": format_bytes(d["bytes_written"]),
             "time": f"{format_time(d['seconds'])} (estimated)",
         }
-        return "\n".join(f"{name:<13}{text}" for name, text in rows.items())
 
 
 def in_runs(layout: Layout) -> Layout:
