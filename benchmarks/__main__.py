@@ -22,6 +22,7 @@ def main() -> None:
         methods,
         monitoring,
         processes,
+        sparse,
         stores,
         transposition,
         verification,
@@ -46,6 +47,8 @@ def main() -> None:
         "herk": hermitian.herk,
         "hemv": hermitian.hemv,
         "transpose": transposition.dense,
+        "csr-transpose": sparse.transpose,
+        "csr-product": sparse.product,
         "trust": stores.trust,
         "monitoring": monitoring.cost,
         "detection": verification.detection,
@@ -59,6 +62,7 @@ def main() -> None:
         "gpu-3m": gpu_savings.three_products,
         "gpu-herk": gpu_savings.herk,
         "gpu-hemv": gpu_savings.hemv,
+        "gpu-csr": sparse.on_gpu,
     }
     default, suites = [name for name in suites if name != "faults"], suites | on_a_gpu
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -121,7 +121,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_options(info, "storage_options")
 
-    convert = command("convert", "copy a .npy or raw binary file to Zarr", ("source", "the file"), out)
+    convert = command("convert", "copy a .npy, .npz, .mtx or raw file to Zarr", ("source", "the file"), out)
     convert.add_argument("--dtype", metavar="TYPE", help="of raw binary, such as complex64 or '>c16'")
     convert.add_argument("--shape", type=_typed(integers), nargs="+", metavar="N", help="one may be -1")
     convert.add_argument("--offset", type=int, default=0, metavar="BYTES", help="a header to skip")

@@ -6,6 +6,8 @@ from typing import Any
 from dcgemm.ops.operands import open_input
 from dcgemm.ops.product import run_product
 from dcgemm.ops.result import Result
+from dcgemm.ops.sparse import sparse_input
+from dcgemm.ops.sparse_product import SparseMultiplication, has_sparse_factor
 from dcgemm.ops.statement import Product
 from dcgemm.ops.stating import check_op, check_scalars, oriented, state_product
 from dcgemm.runtime.report import Tally
@@ -29,13 +31,17 @@ def gemm(
     """Compute alpha·op(A)·op(B) + beta·C.
 
     Operands are paths or URLs of Zarr arrays, paths of `.npy` files, or Zarr, NumPy, Dask or xarray arrays.
+    One factor may be sparse: a SciPy CSR array, or a CSR group in Zarr (docs/sparse.md).
     Shapes follow `numpy.matmul`. An op is "N" (as it is), "T" (transposed) or "C" (conjugate transposed).
     `out` is a path or URL to create, or a `zarr.Array` to fill; without it, the result is a NumPy array.
     `memory="2GiB"` bounds each worker's memory. docs/reference.md lists all the options.
     """
     tally, parsed = Tally(time.perf_counter()), Options.parse(options)
     output = open_output(out, parsed)
+    a, b = sparse_input("a", a, parsed) or a, sparse_input("b", b, parsed) or b
     product = state_gemm(a, b, c, alpha, beta, op_a, op_b, parsed, output.location)
+    if has_sparse_factor(product):
+        return SparseMultiplication(product, output, parsed).run(tally)
     return run_product(product, output, parsed, tally)
 
 

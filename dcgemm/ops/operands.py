@@ -17,6 +17,7 @@ from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Axes
 from dcgemm.spec.region import Shape
 from dcgemm.store.array_source import ArraySource
+from dcgemm.store.csr_source import is_sparse
 from dcgemm.store.location import Location, local_path
 from dcgemm.store.opening import ZarrArray, ZarrGroup, is_unfinished, open_path, open_zarr
 from dcgemm.store.source import AxesView, Source
@@ -84,7 +85,12 @@ def open_input(name: str, given: Any, options: Options, out: Location | None) ->
         require_numbers(name, given.dtype)
         staging, unnamed = Staging.plan(name, given, out, options), (AxisLabel(),) * given.ndim
         return Input(name, staging.source, None, unnamed, tuple(range(given.ndim)), staging=staging)
-    source, place = _open(name, given, options, out if name == "c" else None)
+    try:
+        source, place = _open(name, given, options, out if name == "c" else None)
+    except InputTypeError:
+        if is_sparse(name, given, options):
+            raise InputTypeError(f"{name} is sparse. Only transpose takes that, and gemm as a or b") from None
+        raise
     require_numbers(name, source.dtype)
     ndim = len(source.layout.shape)
     names = source.dimension_names if isinstance(source, ZarrSource) else [None] * ndim

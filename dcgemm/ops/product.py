@@ -28,11 +28,11 @@ def run_product(product: Product, output: Output, options: Options, tally: Tally
 
 class Multiplication(Operation[Planned]):
     def __init__(self, product: Product, output: Output, options: Options) -> None:
-        output = _clear_of_operands(product, output, options)
+        output = clear_of_operands(product, output, options)
         parameters = product.parameters | {"dtype": product.dtype.name, "method": options.method}
         if options.precision == "fast":
             parameters["precision"] = "fast"
-        contents = _contents(product, output, options)
+        contents = contents_of(product, output, options)
         super().__init__(product.inputs, product.read, parameters, contents, output, options)
         self.product = product
 
@@ -68,7 +68,7 @@ class Multiplication(Operation[Planned]):
         return verify_product(self.product, result, executor, held=held, on_gpu=on_gpu)
 
 
-def _clear_of_operands(product: Product, output: Output, options: Options) -> Output:
+def clear_of_operands(product: Product, output: Output, options: Options) -> Output:
     others = product.inputs
     if product.c and output.location and product.c.place == str(output.location):
         output, others = in_place(output, bool(product.beta), options), [product.a, product.b]
@@ -76,7 +76,7 @@ def _clear_of_operands(product: Product, output: Output, options: Options) -> Ou
     return output
 
 
-def _contents(product: Product, output: Output, options: Options) -> Contents:
+def contents_of(product: Product, output: Output, options: Options) -> Contents:
     unnamed = (*(f"batch_{axis}" for axis in range(len(product.shape) - 2)), *MATRIX_AXES)
     labels = product.stored(product.labels)
     dims = name_axes(labels, [output.axis_prefix + name for name in product.stored(unnamed)], options.dims)

@@ -50,7 +50,7 @@ def combine(
         for block, splits in zip(blocks, sums, strict=True):
             if size_of(shared := intersect(block, part)):
                 terms = (job.backend.unpack(split, within(shared, block)) for split in splits)
-                _scale(_add_up(terms, target[index(within(shared, part))]), job.alpha)
+                scale(_add_up(terms, target[index(within(shared, part))]), job.alpha)
 
     with workspace.moving("combine") as porter, np.errstate(all="ignore"):
         addend = sent
@@ -66,7 +66,7 @@ def combine(
             else:
                 assemble(unit, target)
             if addend is not None:
-                _add_scaled(target, job.beta, addend[index(within(unit, region))])
+                add_scaled(target, job.beta, addend[index(within(unit, region))])
     return Receipt(workspace.take_counts(), sink.parcels if isinstance(sink, Outbox) else None)
 
 
@@ -116,7 +116,7 @@ def _add_up(terms: Iterator[Iterable[Piece]], target: Array) -> Array:
     return target
 
 
-def _scale(values: Array, factor: complex) -> Array:
+def scale(values: Array, factor: complex) -> Array:
     """In place. A real factor scales each part alone, since its 0j times infinity would give NaN."""
     if factor.imag:
         values *= factor
@@ -127,6 +127,6 @@ def _scale(values: Array, factor: complex) -> Array:
     return values
 
 
-def _add_scaled(target: Array, factor: complex, addend: Array) -> None:
+def add_scaled(target: Array, factor: complex, addend: Array) -> None:
     for strip in map(index, cells(whole(target.shape), leading(target.shape, _STRIP))):
-        target[strip] += _scale(addend[strip].astype(target.dtype), factor)
+        target[strip] += scale(addend[strip].astype(target.dtype), factor)
