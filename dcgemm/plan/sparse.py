@@ -9,6 +9,7 @@ from dask.utils import format_bytes
 
 from dcgemm.errors import InputValueError
 from dcgemm.plan.memory import Footprint, budget_error
+from dcgemm.spec.display import PrintedPlan
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Shape, ceil_div
 from dcgemm.spec.resources import Fleet
@@ -19,7 +20,7 @@ _BUDGETS_TRIED = 400  # each 5% larger than the last
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class SparsePlan:
+class SparsePlan(PrintedPlan):
     """It prints for people, and `to_dict()` is JSON. The fields are not public."""
 
     method: str
@@ -58,15 +59,14 @@ class SparsePlan:
             "occupancy": self.blocks / max(ceil_div(self.blocks, busy), 1) / sum(self.fleet.slots),
         }
 
-    def __repr__(self) -> str:
-        rows = {
+    def _rows(self) -> dict[str, object]:
+        return {
             "result": f"{self.shape} from {self.entries:,} entries",
             "method": f"{self.method}, on the {'GPU' if self.device == 'cuda' else 'CPU'}",
             "tasks": f"{self.blocks:,}, {self.at_once} at once on each of {len(self.fleet.slots)} workers",
             "memory": f"{format_bytes(self.peak_memory)} of {format_bytes(self.fleet.memory)}",
             "traffic": f"read {format_bytes(self.bytes_read)}, write {format_bytes(self.bytes_written)}",
         }
-        return "\n".join(f"{name:<10}{text}" for name, text in rows.items())
 
 
 P = TypeVar("P", bound=SparsePlan)
