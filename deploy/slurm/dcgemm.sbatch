@@ -33,7 +33,7 @@ fi
 # A new private folder for each attempt, so that a dead scheduler's file is never found.
 folder=$(mktemp -d "$PWD/.dcgemm-job-$SLURM_JOB_ID-XXXXXX")
 file=$folder/scheduler.json pem=$folder/tls.pem log=dask-$SLURM_JOB_ID.log
-trap 'rm -r "$folder"; kill %1 2>/dev/null && wait || true' EXIT # the scheduler takes its workers along
+trap 'rm -r "$folder"; kill %1 2>/dev/null || true' EXIT # the scheduler; Slurm ends the workers
 # Slurm does not requeue a job that runs out of time, so do that just before: but not for ever.
 trap '((${SLURM_RESTART_COUNT:-0} < 20)) && scontrol requeue "$SLURM_JOB_ID"; wait' USR1
 
