@@ -68,6 +68,7 @@ def cluster(tmp_path_factory):
         Client(scheduler_file=file, set_as_default=False) as client,
     ):
         client.wait_for_workers(2)
+        client.run(lambda: bool(__import__("dcgemm.runtime.checkup")))  # now, and not within a short timeout
         address, workers = client.scheduler.address, sorted(client.nthreads())
         yield SimpleNamespace(client=client, file=file, address=address, workers=workers)
 
