@@ -26,3 +26,11 @@ def out(tmp_path):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     return Patches(tmp_path_factory.mktemp("operands"))
+
+
+@pytest.fixture(autouse=True)
+def _monitor_keeps_working(caplog):
+    """A job hides its monitor's failure, so every test looks for one."""
+    yield
+    records = [record for record in caplog.get_records("call") if record.name == "dcgemm.dashboard.monitor"]
+    assert [record.exc_info for record in records if record.exc_info] == []
