@@ -8,6 +8,13 @@ from tests.mishaps import Patches
 # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_LONG_FILES = "docs cluster faults memory s3 verify resume campaign"
+
+
+def pytest_collection_modifyitems(items):
+    """The long files go first, or one process would be left to finish them alone."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _LONG_FILES.split())
+
 
 @pytest.fixture(scope="session")
 def shared_data():

@@ -113,7 +113,7 @@ def workers_of(stream, records):
 
 def test_several_workers_compile_into_a_cold_cache(matrices, tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
-    with started(2) as client:
+    with started(2, fresh=True) as client:
         first = dcgemm.gemm(matrices.a, matrices.b, client=client, memory=TIGHT)
         assert list((tmp_path / "cache").rglob("*.nbc"))
         client.restart()  # the new processes load what the old ones raced to write

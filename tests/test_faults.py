@@ -327,7 +327,7 @@ def test_an_update_resumes_on_other_workers(job, pair, tmp_path, out):
 
 
 def test_a_worker_without_this_version_of_dcgemm_is_named(job, out):
-    with started(1) as client:
+    with started(1, fresh=True) as client:
         [address] = client.nthreads()
         client.run(lambda: sys.modules.update(dcgemm=None))
         with raises(ConnectionError, f"worker {address} cannot run dcgemm .*No module named.*Install"):

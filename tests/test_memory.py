@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 
 MiB = 1 << 20
 BUDGET = 48 * MiB
-M, N, K = 2048, 2048, 8192  # each operand takes 128 MiB
+M, N, K = 2048, 2048, 4096  # each operand takes 64 MiB
 SAMPLE = slice(None, None, 89)
 
 MEASURE = """

@@ -356,7 +356,7 @@ def test_worker_processes_use_s3_and_show_its_credentials_nowhere(s3, bucket, ou
     seen = []
     s3.store(f"{bucket}/a", A, chunks=(4, 5))
     handle = s3.store(f"{bucket}/b", B)
-    with started(1) as client, get_task_stream(client) as stream:
+    with started(1, fresh=True) as client, get_task_stream(client) as stream:
 
         def gemm():
             return s3.gemm(f"{bucket}/a", handle, out, chunks=(4, 8), client=client)
