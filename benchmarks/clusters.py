@@ -81,7 +81,8 @@ def scaling(bench: Bench) -> None:
         f"\nOn all cores, OpenBLAS in RAM reaches {_blas_scaling(bench):.1%} of cores × one core's rate,",
         end="",
     )
-    print(f" and the FMA peak {fma_peak(CPU_COUNT) / fma_peak(1) / CPU_COUNT:.1%}.")
+    peak = partial(fma_peak, shrink=bench.shrink)
+    print(f" and the FMA peak {peak(CPU_COUNT) / peak(1) / CPU_COUNT:.1%}.")
 
 
 def _blas_scaling(bench: Bench) -> float:

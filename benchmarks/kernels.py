@@ -69,9 +69,9 @@ def _race(bench: Bench, case: Case, dtype: str) -> dict[str, float]:
 def block(bench: Bench) -> None:
     heading("2048³", "pad + product + combine, GFLOP/s", "OpenBLAS", "ratio", "FMA peak", "share of it")
     for dtype in ("complex64", "complex128"):
-        before = fma_peak(1, dtype)
+        before = fma_peak(1, dtype, bench.shrink)
         rates = _race(bench, cube(2048, 2048, 2048).shrunk(bench.shrink), dtype)
-        peak = max(before, fma_peak(1, dtype)) / 1e9
+        peak = max(before, fma_peak(1, dtype, bench.shrink)) / 1e9
         row(
             dtype,
             rates["all"],

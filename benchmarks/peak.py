@@ -46,14 +46,14 @@ def _run(steps: int, factor: float) -> float:
     return _spin(steps, factor)
 
 
-def fma_peak(cores: int, dtype: str = "complex64") -> float:
+def fma_peak(cores: int, dtype: str = "complex64", shrink: int = 1) -> float:
     """Flops per second of that many cores at once: the best of twenty bursts."""
     _run(1, 0.5)
-    best = float("inf")
+    best, steps = float("inf"), _STEPS // shrink
     with ThreadPoolExecutor(cores) as pool:
         for _ in range(20):
             start = time.perf_counter()
-            list(pool.map(_run, [_STEPS] * cores, [0.5] * cores))
+            list(pool.map(_run, [steps] * cores, [0.5] * cores))
             best = min(best, time.perf_counter() - start)
     lanes = host_target().vector_bytes // (4 if dtype == "complex64" else 8)
-    return 2 * lanes * _CHAINS * _STEPS * cores / best
+    return 2 * lanes * _CHAINS * steps * cores / best

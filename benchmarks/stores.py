@@ -124,15 +124,15 @@ def sweep(bench: Bench) -> None:
     )
     side = 2048 // bench.shrink
     stages = Stages(noise((side, side), "complex64"), noise((side, side), "complex64"))
-    utilisations = []
+    utilisations, peak = [], partial(fma_peak, CPU_COUNT, shrink=bench.shrink)
     for case in bench.cases(SWEEP):
         operands = bench.stored(case)
         ours = Ours(operands)
-        before = fma_peak(CPU_COUNT)
+        before = peak()
         seconds = bench.race({"ours": ours}, operands.check)["ours"]
         kernel_rate = CPU_COUNT * 8 * side**3 / bench.race({"kernel": stages.all})["kernel"]
         rate, plan, read = case.flops / seconds, ours.results[0].plan.to_dict(), ours.median("bytes_read")
-        utilisations.append(rate / max(before, fma_peak(CPU_COUNT)))
+        utilisations.append(rate / max(before, peak()))
         shares = utilisations[-1], rate / kernel_rate, ours.median("occupancy"), plan["occupancy"]
         reads = read / plan["bytes_read_bound"], read / plan["bytes_read"]
         row(case.name, seconds, plan["seconds"], *(f"{share:.1%}" for share in shares), *reads)
