@@ -73,6 +73,7 @@ def main() -> None:
         help=f"{', '.join(suites)} (default: all but faults and those for a GPU)",
     )
     parser.add_argument("--case", action="append", default=[], help="only the cases with this name")
+    parser.add_argument("--first", type=int, metavar="N", help="only the first N cases of each suite")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--shrink", type=int, default=1, help="divide every length, to try the suites out")
     parser.add_argument("--folder", help="for the matrices (default: the temporary folder)")
@@ -84,7 +85,8 @@ def main() -> None:
     for name in arguments.suites or default:
         print(f"\n## {name}\n", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            suites[name](Bench(Path(folder), arguments.repeats, arguments.shrink, tuple(arguments.case)))
+            only = tuple(arguments.case)
+            suites[name](Bench(Path(folder), arguments.repeats, arguments.shrink, only, arguments.first))
 
 
 if __name__ == "__main__":

@@ -51,9 +51,11 @@ class Bench:
     repeats: int
     shrink: int
     only: tuple[str, ...]
+    most: int | None = None  # cases of each suite
 
     def cases(self, cases: Iterable[Case]) -> Iterator[Case]:
-        return (case.shrunk(self.shrink) for case in cases if not self.only or case.name in self.only)
+        chosen = (case.shrunk(self.shrink) for case in cases if not self.only or case.name in self.only)
+        return itertools.islice(chosen, self.most)
 
     def stored(self, case: Case) -> Operands:
         for name, shape, chunks in (("a", case.a, case.a_chunks), ("b", case.b, case.b_chunks)):
@@ -74,7 +76,8 @@ class Bench:
 
             with ThreadPoolExecutor(CPU_COUNT) as pool:
                 list(pool.map(write, itertools.count(), cells(whole(shape), chunks)))
-        os.sync()  # or the operands' write-back would run beside the first contender
+        if self.shrink == 1:
+            os.sync()  # or the operands' write-back would run beside the first contender
         return Operands(case, *(str(self.folder / name) for name in ("a", "b", "out")))
 
     def warm_page_cache(self) -> None:
@@ -95,7 +98,8 @@ class Bench:
         for repeat in range(repeats or self.repeats):
             for name, run in contenders.items():
                 self.warm_page_cache()
-                gc.collect()
+                if self.shrink == 1:  # a shrunk contender takes less time than this
+                    gc.collect()
                 start = time.perf_counter()
                 result = run()
                 times[name].append(time.perf_counter() - start)
