@@ -75,9 +75,9 @@ def _block(bench: Bench) -> None:
         theirs = {f"OpenBLAS ?{name}": _openblas(name, a, b) for name in ("gemm", "gemm3m")}
         contenders = {name: stages.all for name, stages in ours.items()}
         contenders |= {name: run for name, run in theirs.items() if run}
-        before = fma_peak(1, dtype)
+        before = fma_peak(1, dtype, bench.shrink)
         seconds = _race(bench, contenders, a @ b)
-        peak = max(before, fma_peak(1, dtype))
+        peak = max(before, fma_peak(1, dtype, bench.shrink))
         for name, time in seconds.items():
             done = (6 if "3M" in name.upper() else 8) * n**3 / time
             ratio = seconds.get("OpenBLAS ?gemm", math.nan) / time
