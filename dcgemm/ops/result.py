@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from dcgemm.errors import InputValueError
+from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.runtime.report import Report
 from dcgemm.spec.arrays import Array
 from dcgemm.spec.display import PrintedPlan
 from dcgemm.spec.outline import Outline
 from dcgemm.store.coordinates import Coordinates
+from dcgemm.store.opening import ZarrGroup
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +27,7 @@ class Result:
     def __repr__(self) -> str:
         if self.report is None:
             return repr(self.plan)
-        return f"<dcgemm.Result {self.array.shape} {self.array.dtype}: {self.report}>"
+        return f"<dcgemm.Result {shape_and_type(self.array)}: {self.report}>"
 
     def _repr_html_(self) -> str | None:
         """Jupyter shows the plain text instead of None."""
@@ -35,7 +36,7 @@ class Result:
         if self.report is None:
             return self.plan._repr_html_()
         return (
-            f"<p><b>dcgemm.Result</b> {self.array.shape} {self.array.dtype}</p>{self.report._repr_html_()}"
+            f"<p><b>dcgemm.Result</b> {shape_and_type(self.array)}</p>{self.report._repr_html_()}"
             f"<details><summary>plan</summary>{self.plan._repr_html_()}</details>"
         )
 
@@ -59,4 +60,13 @@ class Result:
     def _computed(self) -> Any:
         if self.array is None:
             raise InputValueError("a dry run has a plan, but no array")
+        if isinstance(self.array, ZarrGroup) or hasattr(self.array, "indptr"):
+            raise InputTypeError("the result is sparse, and is not made dense unasked. Use its `array`")
         return self.array
+
+
+def shape_and_type(array: Any) -> str:
+    if isinstance(array, ZarrGroup):  # of a CSR matrix
+        group: Any = array
+        return f"{tuple(group.attrs['shape'])} {group['data'].dtype}"
+    return f"{array.shape} {array.dtype}"
