@@ -7,7 +7,6 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 from unittest import mock
 from urllib.error import HTTPError
@@ -89,9 +88,14 @@ def cost(bench: Bench) -> None:
         share = (more - less) / (CPU_COUNT * bare)
         row(f"{case.name}: processor seconds outside tasks", less, more, f"{share:.1%} of the cores' time")
 
-    small = noise((64, 64), "complex64")
-    call, only_calls = partial(dcgemm.gemm, small, small), Bench(bench.folder / "none", 1, 1, ())
-    call()
-    times = only_calls.race({"bare": _unmonitored()(call), "ours": call}, repeats=max(101 // bench.shrink, 1))
-    bare, ours = times.values()
-    row("a second call on 64 × 64 arrays: milliseconds", 1e3 * bare, 1e3 * ours, f"{ours / bare - 1:.1%}")
+    small, settings = noise((64, 64), "complex64"), (_unmonitored, contextlib.nullcontext)
+
+    def milliseconds(setting: Callable[[], Any]) -> float:
+        with setting():
+            start = time.process_time()
+            dcgemm.gemm(small, small)
+            return 1e3 * (time.process_time() - start)
+
+    turns = [list(map(milliseconds, settings)) for _ in range(1 + 200 // bench.shrink)]
+    bare, ours = map(statistics.median, zip(*turns, strict=True))
+    row("64 × 64: processor milliseconds", bare, ours, f"{ours / bare - 1:.1%}")

@@ -205,7 +205,7 @@ def test_a_timeline_keeps_its_size_and_its_area():
     timeline, spans = Timeline(), np.sort(np.random.default_rng(0).uniform(0, 1e6, (300, 2)))
     for start, stop in spans[np.argsort(spans[:, 1])]:
         timeline.add("pad", start, stop, 2)
-    shown = timeline.to_dict(2**20 * 15 / 8)
+    shown = timeline.to_dict(2**20 * 15 / 8, ended=True)
     assert len(shown["lanes"]["pad"]) == BINS
     assert sum(shown["lanes"]["pad"]) * shown["step"] == pytest.approx(2 * np.diff(spans).sum(), rel=1e-4)
 

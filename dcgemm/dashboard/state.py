@@ -141,7 +141,7 @@ class JobState:
             "limit": limit and limit._asdict(),
             "detail": {
                 "map": self._map and self._map.to_dict(),
-                "timeline": self._timeline.to_dict(min(heard, default=now) if running else now),
+                "timeline": self._timeline.to_dict(min(heard, default=now) if running else now, not running),
                 "workers": self._workers.to_list(),
                 "plan": self._plan_text,
             },

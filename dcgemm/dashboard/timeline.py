@@ -27,8 +27,9 @@ class Timeline:
         for at in range(int(start / step), math.ceil(stop / step)):
             lane[at] += tasks * (min(stop, (at + 1) * step) - max(start, at * step))
 
-    def to_dict(self, until: float) -> dict[str, Any]:
+    def to_dict(self, until: float, ended: bool) -> dict[str, Any]:
+        """Until the end, only whole bins: some workers have told more of the last than others."""
         spans = np.minimum(until - self._step * np.arange(BINS), self._step)
-        spans = spans[spans > self._step / 10]  # a sliver at the end would be mostly noise
+        spans = spans[spans > 0 if ended else spans == self._step]
         lanes = {name: (lane[: len(spans)] / spans).round(2).tolist() for name, lane in self._lanes.items()}
         return {"step": self._step, "lanes": lanes}

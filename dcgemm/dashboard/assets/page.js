@@ -17,7 +17,7 @@ function bar(share) {
 
 function figures(job) {
   const rate = (text) => (job.state === "lost" ? "–" : `${text}/s`);
-  const speed = ["Speed", rate(flops(job.flops_per_second)), `${flops(job.flops_computed)} in all`];
+  const speed = ["Speed", rate(flops(job.flops_per_second)), `${flops(job.flops_computed)} done`];
   const retries = `storage ${count(job.storage_retries)}, work ${count(job.work_retries)}`;
   return [
     ...(job.flops ? [speed] : []),
