@@ -20,6 +20,7 @@ def a_million_blocks(folder, shares):
     plan = dcgemm.gemm(a, b, folder / "out", chunks=1024, memory="96MiB", threads=2, dry_run=True).plan
     state, now = JobState(Title("gemm", {}, None, None), 96 << 20, 0), 0
     state.apply(events.Planned(plan), now)
+    state.apply(events.Resumed(0, 0), now)
     for number, turn in enumerate(itertools.islice(plan.turns(), shares)):
         share, worker, now = turn.share, f"worker {number // 10}", now + 60
         flops, wall = 8 * size_of(share.patch) * len(share.depth), 60 * 10**9

@@ -101,7 +101,7 @@ class BlockMap:
             self._summed[cell] += covered * part
 
     def _part_of_k(self, span: range) -> float:
-        return max(len(span), 1) / max(self._depth, 1)
+        return len(span) / self._depth if self._depth else 1
 
     def _mirrored_cells(self, region: Region) -> Iterator[tuple[Shape, float]]:
         yield from self._cells(region)
@@ -121,8 +121,7 @@ def _overlaps(span: range, edges: list[int]) -> Iterator[tuple[int, float]]:
         yield at, (min(stop, span.stop) - max(start, span.start)) / (stop - start)
 
 
-def map_of(plan: Outline, figures: Mapping[str, Any]) -> BlockMap | None:
-    """`figures` are the plan's own."""
+def map_of(plan: Outline) -> BlockMap | None:
     if isinstance(plan, Plan):
         shape, tiling = plan.problem.shape, plan.tiling
 
@@ -132,6 +131,7 @@ def map_of(plan: Outline, figures: Mapping[str, Any]) -> BlockMap | None:
 
         counts = map(pieces, shape, tiling.patch, tiling.pad, tiling.block)
         return BlockMap(_edges(shape, list(counts), blocks), plan.problem.depth, plan.problem)
+    figures = plan.to_dict()
     shape, block = figures.get("shape", ()), figures.get("block", ())
     if not (shape and all(shape) and len(shape) == len(block)):
         return None

@@ -10,6 +10,7 @@ from dcgemm.dashboard.blocks import BlockMap, map_of
 from dcgemm.dashboard.limit import find_limit, occupancy, streams
 from dcgemm.dashboard.timeline import Timeline
 from dcgemm.dashboard.workers import Worker, Workers
+from dcgemm.plan.planner import Plan
 from dcgemm.runtime import events
 from dcgemm.spec.outline import Outline
 
@@ -34,7 +35,7 @@ class JobState:
     def __init__(self, title: Title, budget: int, started: float) -> None:
         self._title, self._budget, self._started, self._id = title, budget, started, secrets.token_hex(6)
         self._plan: Outline | None = None
-        self._planned: dict[str, Any] = {}
+        self._pieces, self._flops_a_piece, self._begun = 0, 0, False  # of the plan's own work
         self._plan_text, self._phase, self._resumed = "", "", events.Resumed(0, 0)
         self._map: BlockMap | None = None
         self._verified: events.Verified | None = None
@@ -45,10 +46,13 @@ class JobState:
     def apply(self, event: events.Event, now: float) -> None:
         match event:
             case events.Planned(plan):
-                self._plan, self._planned, self._plan_text = plan, plan.to_dict(), repr(plan)
-                self._map = map_of(plan, self._planned)
+                self._plan, self._plan_text, self._map = plan, repr(plan), map_of(plan)
+                if isinstance(plan, Plan):
+                    self._pieces = plan.patches
+                else:  # its tasks do not say their flops
+                    self._pieces, self._flops_a_piece = plan.blocks, plan.flops // max(plan.blocks, 1)
             case events.Resumed(share, _, kept):
-                self._resumed = events.Resumed(share, event.flops)
+                self._resumed, self._begun = events.Resumed(share, event.flops), True
                 if self._map:
                     self._map.resume(share, kept)
             case events.PhaseBegan(name):
@@ -66,7 +70,8 @@ class JobState:
                 self._apply_to(self._workers[event.worker], event, now)
 
     def _apply_to(self, worker: Worker, event: events.Event, now: float) -> None:
-        blocks = None if self._phase in _CHORES else self._map
+        planned = self._begun and self._phase not in _CHORES
+        blocks = self._map if planned else None
         match event:
             case events.WorkerJoined(_, slots):
                 worker.join(slots)
@@ -81,6 +86,8 @@ class JobState:
                     blocks.advance(work, block, flops)
             case events.WorkDone(_, work):
                 worker.in_hand.discard(work)
+                for totals in (self._totals, worker.totals) if planned else ():
+                    totals.update(pieces=1, flops=self._flops_a_piece)
                 if blocks:
                     blocks.release(work, stored=True)
             case events.WorkerLeft(_, flops_lost):
@@ -149,9 +156,8 @@ class JobState:
 
     def _progress(self, totals: Counter[str]) -> float | None:
         if self._plan and self._plan.flops:
-            return (self._resumed.flops + totals["flops"] - totals["flops_lost"]) / self._plan.flops
-        planned: int = self._planned.get("bytes_written", 0)
-        return min(1.0, self._resumed.share + totals["bytes_written"] / planned) if planned else None
+            return min(1.0, (self._resumed.flops + totals["flops"] - totals["flops_lost"]) / self._plan.flops)
+        return min(1.0, self._resumed.share + totals["pieces"] / self._pieces) if self._pieces else None
 
 
 def _text(text: str | None) -> str | None:

@@ -84,7 +84,7 @@ function showDetail(job) {
     drawMap(byId("map"), map);
     byId("map-legend").replaceChildren(...mapLegend(map));
   }
-  drawTimeline(byId("timeline"), timeline, job);
+  drawTimeline(byId("timeline"), timeline, job.seconds);
   byId("planned").hidden = !say("plan", plan);
   say("unlisted", job.workers > workers.length ? `the first ${workers.length} of ${count(job.workers)}` : "");
   byId("workers").replaceChildren(...workerRows(workers));

@@ -11,11 +11,11 @@ function shape(tag, attributes, ...children) {
   return made;
 }
 
-function drawTimeline(svg, { step, lanes }, job) {
-  const names = [...new Set([...(job.flops ? STREAMS : []), ...Object.keys(lanes)])];
+function drawTimeline(svg, { step, lanes }, elapsed) {
+  const names = [...new Set([...(lanes.pad ? STREAMS : []), ...Object.keys(lanes)])];
   svg.style.height = `${Math.min(305, 140 * names.length + AXIS)}px`;
   const { width, height } = svg.getBoundingClientRect();
-  const seconds = Math.max(job.seconds, step);
+  const seconds = Math.max(elapsed, step);
   const x = (time) => LABELS + (Math.min(time, seconds) / seconds) * (width - LABELS);
   const pitch = (height - AXIS) / names.length;
 
