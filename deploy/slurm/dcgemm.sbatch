@@ -39,7 +39,7 @@ trap '((${SLURM_RESTART_COUNT:-0} < 20)) && scontrol requeue "$SLURM_JOB_ID"; wa
 
 # Without TLS, anyone who can reach a node could run code as you.
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=dcgemm -days 365 \
-    -keyout "$pem" -out "$pem" 2>/dev/null
+    -keyout "$pem" -out "$pem" 2>>"$log"
 export DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION=True DASK_DISTRIBUTED__COMM__TLS__CA_FILE=$pem
 export DASK_DISTRIBUTED__COMM__TLS__{SCHEDULER,WORKER,CLIENT}__{CERT,KEY}="$pem"
 
