@@ -29,7 +29,7 @@ _SIGN = "sign"
 
 @dataclass
 class Access:
-    """None for what was not tried. Rates are bytes per second."""
+    """Filled in as a trial goes, so that it holds if that raises. None if not tried; rates in bytes/s."""
 
     can_read: bool | None = None
     read_rate: float | None = None
@@ -74,8 +74,8 @@ class FolderTrial:
             while not keys or not _enough(len(keys) * len(data), start):
                 keys.append(uuid.uuid4().hex)
                 self.folder.set(keys[-1], data, durable=True)
-            found.can_write, found.write_rate = True, _rate(len(keys) * len(data), start)
-            found.can_read = False
+            found.write_rate = _rate(len(keys) * len(data), start)
+            found.can_read, found.can_write = False, True  # until they have come back intact
             found.can_read, found.read_rate = True, self._read_back(keys, data)
 
     def _read_back(self, keys: list[str], data: bytes) -> float:
