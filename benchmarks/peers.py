@@ -12,9 +12,10 @@ from zarr.codecs import Crc32cCodec
 from benchmarks.harness import Operands
 
 
-def _target(operands: Operands, shape: Any, chunks: Any) -> Any:
-    dtype = operands.case.dtype
-    return zarr.create_array(operands.out, shape=shape, chunks=chunks, dtype=dtype, compressors=Crc32cCodec())
+def _target(like: Any, out: str) -> Any:
+    return zarr.create_array(
+        out, shape=like.shape, chunks=like.chunksize, dtype=like.dtype, compressors=Crc32cCodec()
+    )
 
 
 def dask_array(operands: Operands, block: int | None = None, scheduler: Any = "threads") -> Any:
@@ -28,9 +29,14 @@ def dask_array(operands: Operands, block: int | None = None, scheduler: Any = "t
 
     a = lazy(operands.a)
     product = a @ (lazy(operands.b) if operands.case.b_chunks else a.conj().swapaxes(-1, -2))
-    target = _target(operands, product.shape, product.chunksize)
+    return store(product, operands.out, scheduler)
+
+
+def store(array: Any, out: str, scheduler: Any = "threads") -> Any:
+    """Compute a Dask array."""
+    target = _target(array, out)
     with threadpool_limits(1):
-        product.rechunk(target.chunks).store(target, lock=False, scheduler=scheduler)
+        array.rechunk(target.chunks).store(target, lock=False, scheduler=scheduler)
     return target
 
 
@@ -46,7 +52,7 @@ def cubed_array(operands: Operands) -> Any:
         zarr_compressor=None,
     )
     product = cubed.from_zarr(operands.a, spec=spec) @ cubed.from_zarr(operands.b, spec=spec)
-    target = _target(operands, product.shape, product.chunksize)
+    target = _target(product, operands.out)
     with threadpool_limits(1):
         cubed.store(product, target)
     return target

@@ -13,6 +13,10 @@ class InputValueError(InputError, ValueError):
     """A shape, option or path has a value that does not work."""
 
 
+class InputIndexError(InputError, IndexError):
+    """An index lies outside a view."""
+
+
 class InputTypeError(InputError, TypeError):
     """An operand or option is of the wrong kind."""
 

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
+from dcgemm.cli.views import FLAGS
 from dcgemm.errors import DcgemmError, InputError
 from dcgemm.spec.options import Options, count, integers, size_in_bytes
 from dcgemm.version import __version__
 
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"
-_PRODUCTS = "gemm", "herk", "hemm", "symm", "transpose"
-_SIGNED = ("--alpha", "--beta", "--shape", "--axes")
+_PRODUCTS = "gemm", "herk", "hemm", "symm", "quadform", "transpose"
+_SIGNED = ("--alpha", "--beta", "--shape", "-axes", "-slice", "-split")  # how such flags end
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,11 +95,20 @@ def build_parser() -> argparse.ArgumentParser:
     for product in (gemm, verify, herk, hemm, symm):
         _add_scalars(product)
         _add_options(product)
+        _add_views(product, "ac" if product is herk else "abc")
+    for product in (gemm, verify):
+        product.add_argument("--reduce", metavar="KIND", help="power: write |C|^2 instead of C")
+        product.add_argument("--integrate", metavar="N", help="and sum it over each N columns")
+
+    quadform = command("quadform", "compute the diagonal of A*R*A^H", factors[0], ("r", operand), out)
+    _add_options(quadform)
+    _add_views(quadform, "ar")
 
     transpose = command("transpose", "permute an array's axes, keeping its type", factors[0], out)
     transpose.add_argument("--axes", metavar="N,N", help="their new order (default: reversed)")
     transpose.add_argument("--conjugate", action="store_true", help="negate the imaginary parts too")
     _add_options(transpose)
+    _add_views(transpose, "a")
 
     plan = command("plan", "plan a product from its sizes, to choose a cluster for it")
     plan.add_argument("--shape", type=_typed(count), nargs=3, required=True, metavar=("M", "N", "K"))
@@ -155,6 +165,13 @@ def _add_scalars(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--beta", type=_typed(_number), metavar="Z", help="scales C")
 
 
+def _add_views(parser: argparse.ArgumentParser, operands: str) -> None:
+    for name in operands:
+        group = parser.add_argument_group(f"view {name.upper()}, in this order")
+        for flag, (metavar, text) in FLAGS.items():
+            group.add_argument(f"--{name}-{flag}", metavar=metavar, help=text)
+
+
 def _add_options(parser: argparse.ArgumentParser, only: str | None = None) -> None:
     """Flags pass their text on as it is: the options check it, as they do Python's keywords."""
     for option in fields(Options):
@@ -194,6 +211,6 @@ def _joined(argv: Sequence[str]) -> Iterator[str]:
     words = list(argv)
     while words:
         word = words.pop(0)
-        value = words[0] if words and word in _SIGNED else ""
+        value = words[0] if words and word.startswith("--") and word.endswith(_SIGNED) else ""
         looks_like_flag = value.startswith("-") and not value.startswith("--") and not value[1:].isdigit()
         yield f"{word}={words.pop(0)}" if looks_like_flag else word

@@ -1,13 +1,14 @@
-"""`dcgemm gemm`, `herk`, `hemm` and `symm`"""
+"""The subcommands that write a result: `dcgemm gemm`, `herk` and the like."""
 
 from typing import Any
 
 import dcgemm
 from dcgemm.cli.printing import show
+from dcgemm.cli.views import with_views
 
 
 def run(operation: str, out: str, as_json: bool, **arguments: Any) -> None:
-    result = getattr(dcgemm, operation)(out=out, **arguments)
+    result = getattr(dcgemm, operation)(out=out, **with_views(arguments))
     if result.report is None:
         show(as_json, result.plan.to_dict(), str(result.plan))
     else:

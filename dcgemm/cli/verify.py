@@ -3,12 +3,13 @@
 from typing import Any
 
 from dcgemm.cli.printing import show
+from dcgemm.cli.views import with_views
 from dcgemm.errors import ComputeError
 from dcgemm.ops.verify import verify
 
 
-def run(a: str, b: str, result: str, as_json: bool, **arguments: Any) -> None:
-    verdict = verify(a, b, result, **arguments)
+def run(result: str, as_json: bool, **arguments: Any) -> None:
+    verdict = verify(result=result, **with_views(arguments))
     show(as_json, verdict.to_dict(), str(verdict))
     if not verdict.ok:
         raise ComputeError(f"{result} failed its check")

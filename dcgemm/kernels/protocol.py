@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from dcgemm.spec.arrays import Allocate, Array, DType, Piece
+from dcgemm.spec.problem import Reduction
 from dcgemm.spec.region import Region, Shape
 from dcgemm.spec.resources import KernelModel, Side
 
@@ -69,7 +70,7 @@ class Backend(Protocol[Packed, Sum]):
     def pack(
         self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
     ) -> Packed:
-        """Pack a block from pieces that cover it once, of any numeric type, byte order and strides."""
+        """Pack a block from pieces that cover it once: numbers or samples, in any byte order and strides."""
 
     def pack_both(
         self, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
@@ -97,4 +98,25 @@ class Backend(Protocol[Packed, Sum]):
         """Pieces that cover some (*batch, M, N) of the sum once, counted from the region's corner.
 
         They lie on the host, and the caller must not change them.
+        """
+
+
+class Reducer(Backend[Packed, Sum], Protocol):
+    """A back end that can reduce a product without keeping it."""
+
+    def reduce(
+        self,
+        a: Packed,
+        b: Packed,
+        total: Sum | None,
+        mate: Packed | None,
+        reduction: Reduction,
+        first_column: int,
+        allocate: Allocate,
+        cancellation: Cancellation,
+        counts: Counter[str] | None = None,
+    ) -> Array:
+        """For C = total + A·B, the sum of C·conj(mate or C) over the block's part of each group of columns.
+
+        `mate` is a block of C's shape, packed as A. The result lies on the host, in the reduction's sum type.
         """

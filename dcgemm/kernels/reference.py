@@ -10,6 +10,7 @@ from dcgemm.kernels.protocol import Cancellation
 from dcgemm.spec.arrays import Allocate, Array, DType, Piece
 from dcgemm.spec.region import Region, Shape, index, shape_of, whole
 from dcgemm.spec.resources import KernelModel, Side
+from dcgemm.spec.samples import expand_into
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class ReferenceBackend:
     ) -> Plain:
         block = allocate(shape, self.dtype)
         for region, values in pieces:
-            block[index(region)] = values
+            expand_into(block[index(region)], values)
         return Plain(np.conjugate(block, out=block) if conjugate else block)
 
     def pack_both(

@@ -14,6 +14,12 @@ def require_numbers(name: str, dtype: DType) -> None:
         raise InputTypeError(f"{name} holds {dtype}, not numbers")
 
 
+def require_signed(name: str, dtype: DType) -> None:
+    """Of one part of complex samples. Unsigned ones have an offset, and nothing says which."""
+    if dtype.kind not in "if":
+        raise InputTypeError(f"{name} holds {dtype}, but the parts of samples are signed integers or floats")
+
+
 def scalar(name: str, value: Any) -> complex:
     try:
         if isinstance(value, str | bytes) or np.ndim(value):

@@ -16,6 +16,10 @@ class AxisLabel:
     index: Any = None  # the axis's own coordinate, an xarray.Variable
     others: Mapping[Hashable, Any] = field(default_factory=dict)  # further coordinates along it
 
+    def sliced(self, span: slice) -> "AxisLabel":
+        index = None if self.index is None else self.index[span]
+        return AxisLabel(self.name, index, {name: along[span] for name, along in self.others.items()})
+
 
 Labels = tuple[AxisLabel, ...]
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import dask
 import numpy as np
 
 from dcgemm.errors import InputTypeError, InputValueError
-from dcgemm.ops.dtypes import require_numbers
+from dcgemm.ops.dtypes import require_numbers, require_signed
 from dcgemm.ops.labels import AxisLabel, Labels, labels_of, view_labels
 from dcgemm.ops.result import Result
 from dcgemm.runtime.staging import Staging
@@ -18,12 +19,15 @@ from dcgemm.spec.problem import Axes
 from dcgemm.spec.region import Shape
 from dcgemm.store.array_source import ArraySource
 from dcgemm.store.csr_source import is_sparse
+from dcgemm.store.elementwise import as_numbers, unexpanded
 from dcgemm.store.location import Location, local_path
 from dcgemm.store.opening import ZarrArray, ZarrGroup, is_unfinished, open_path, open_zarr
+from dcgemm.store.samples import Records
 from dcgemm.store.source import AxesView, Source
 from dcgemm.store.zarr_source import ZarrSource
 
 _LAZY_CHUNK = 16 << 20
+_FIELDS = ("r", "i"), ("re", "im"), ("real", "imag"), ("real", "imaginary"), ("i", "q")
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,23 @@ class Input:
     conjugate: bool = False
     staging: Staging | None = None  # what must be done before it can be read
     view: Source | None = None  # what the operation reads, if more is done to it than `axes` say
+    steps: str = ""  # by which the caller made `stored` a view, as text
+    deliberate: bool = False  # the caller opened it as a view
+    other_places: tuple[str, ...] = ()  # of that view's weights
 
     @property
     def source(self) -> Source:
         return self.view or AxesView(self.stored, self.axes)
+
+    @property
+    def for_pads(self) -> tuple[Source, bool]:
+        """With samples as they are stored, and whether to conjugate it."""
+        samples, conjugate = unexpanded(self.stored)
+        return (
+            (self.view, self.conjugate)
+            if self.view
+            else (AxesView(samples, self.axes), conjugate != self.conjugate)
+        )
 
     @property
     def shape(self) -> Shape:
@@ -54,19 +71,78 @@ class Input:
     @property
     def places(self) -> tuple[str, ...]:
         """All that the output must keep clear of."""
-        return tuple(map(str, self.staging.origins)) if self.staging else (self.place,) if self.place else ()
+        origins = self.staging.origins if self.staging else ()
+        return (*filter(None, [self.place]), *self.other_places, *map(str, origins))
 
     def fingerprint(self) -> str | None:
         """A Dask array's graph may read anything, so nothing says whether it would give the same again."""
         return None if self.staging else self.stored.fingerprint()
 
     def describe(self) -> dict[str, Any]:
-        return {"path": self.place, "shape": list(self.shape), "dtype": self.stored.dtype.name}
+        viewed = {"view": self.steps} if self.steps else {}
+        return {"path": self.place, "shape": list(self.shape), "dtype": self.stored.dtype.name} | viewed
+
+    def through(self, view: Source, step: str, labels: Labels | None = None) -> "Input":
+        """With one more of the caller's steps."""
+        labels, axes = self.stored_labels if labels is None else labels, tuple(range(len(view.layout.shape)))
+        return replace(self, stored=view, stored_labels=labels, axes=axes, steps=self.steps + step)
+
+
+@dataclass(frozen=True)
+class Opener:
+    """Opens the arrays behind one operand of a call."""
+
+    name: str
+    options: Options
+    out: Location | None = None
+
+    def __call__(self, given: Any, role: str = "") -> Input:
+        """`role` names an array that is not the operand's own."""
+        return _of_any_type(f"{self.name}'s {role}" if role else self.name, given, self.options, self.out)
+
+
+class Recipe(ABC):
+    """An operand that each call opens for itself, with its own options."""
+
+    @abstractmethod
+    def _opened(self, opener: Opener) -> Input: ...
 
 
 def open_input(name: str, given: Any, options: Options, out: Location | None) -> Input:
+    return with_numbers(_of_any_type(name, given, options, out))
+
+
+def with_numbers(operand: Input) -> Input:
+    dtype = operand.stored.dtype
+    if dtype.names and len(dtype.names) == 2:
+        return as_records(operand, None)
+    require_numbers(operand.name, dtype)
+    return operand
+
+
+def as_records(operand: Input, fields: tuple[str, str] | None) -> Input:
+    """`fields` are the real one and the imaginary one, if their names do not say so."""
+    dtype = operand.stored.dtype
+    names = dtype.names or ()
+    if len(names) != 2 or (fields and set(fields) != set(names)):
+        wanted = f"the fields {fields}" if fields else "two fields"
+        raise InputTypeError(f"{operand.name} holds {dtype}, not records with {wanted}")
+    known = (pair for pair in (names, names[::-1]) if tuple(map(str.lower, pair)) in _FIELDS)
+    if not (chosen := fields or next(known, None)):
+        raise InputTypeError(
+            f"{operand.name} has the fields {names}, and their names do not say which is the real part. "
+            f'Pass dcgemm.samples({operand.name}, "record", fields=(real, imaginary))'
+        )
+    for name in names:
+        require_signed(f"{operand.name}[{name!r}]", dtype[name])
+    return operand.through(as_numbers(Records(operand.stored, *chosen)), f".record({','.join(chosen)})")
+
+
+def _of_any_type(name: str, given: Any, options: Options, out: Location | None) -> Input:
     if isinstance(given, Input):
         return given
+    if isinstance(given, Recipe):
+        return given._opened(Opener(name, options, out))
     if isinstance(given, Result):
         given = given.array
     if _is_instance(given, "xarray", "DataArray"):
@@ -78,11 +154,11 @@ def open_input(name: str, given: Any, options: Options, out: Location | None) ->
                 {"array.chunk-size": min(_LAZY_CHUNK, (options.memory or sys.maxsize) // 32)}
             ):
                 given = given.chunk("auto")
-        return replace(open_input(name, given.data, options, out), stored_labels=labels_of(given))
+        return replace(_of_any_type(name, given.data, options, out), stored_labels=labels_of(given))
     if isinstance(getattr(given, "_meta", given), np.ma.MaskedArray):
         raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass it filled with 0")
     if _is_instance(given, "dask.array", "Array"):
-        require_numbers(name, given.dtype)
+        require_numbers(name, given.dtype[0] if given.dtype.names else given.dtype)
         staging, unnamed = Staging.plan(name, given, out, options), (AxisLabel(),) * given.ndim
         return Input(name, staging.source, None, unnamed, tuple(range(given.ndim)), staging=staging)
     try:
@@ -91,7 +167,6 @@ def open_input(name: str, given: Any, options: Options, out: Location | None) ->
         if is_sparse(name, given, options):
             raise InputTypeError(f"{name} is sparse. Only transpose takes that, and gemm as a or b") from None
         raise
-    require_numbers(name, source.dtype)
     ndim = len(source.layout.shape)
     names = source.dimension_names if isinstance(source, ZarrSource) else [None] * ndim
     return Input(name, source, place, tuple(map(AxisLabel, names)), tuple(range(ndim)))

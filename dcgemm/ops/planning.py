@@ -11,6 +11,7 @@ from dask.utils import format_bytes
 
 from dcgemm.errors import InputValueError
 from dcgemm.kernels.cpu.backend import CpuBackend
+from dcgemm.kernels.cpu.late import LateBackend
 from dcgemm.kernels.cpu.sweeper import CpuSweeper
 from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.kernels.cuda.routes import Route
@@ -18,16 +19,19 @@ from dcgemm.kernels.cuda.sweeper import CudaSweeper
 from dcgemm.kernels.protocol import Backend
 from dcgemm.ops.statement import Product
 from dcgemm.plan.planner import Plan, plan_with_chunks
+from dcgemm.plan.reduced import plan_reduced
 from dcgemm.plan.sweep import plan_sweep
 from dcgemm.plan.traffic import least_read
 from dcgemm.plan.verification import WIDTHS, plan_check
 from dcgemm.runtime.multiplying import Multiplying
+from dcgemm.runtime.reducing import Reducing
 from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of, gpu_fleet_of
 from dcgemm.runtime.sweeping import Sweeper, Sweeping
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Shape
 from dcgemm.spec.resources import Fleet, Side
+from dcgemm.spec.samples import holds_integers
 from dcgemm.store.output import Contents, Output
 from dcgemm.store.triangles import Mirrored
 
@@ -59,8 +63,11 @@ def plan_product(
     def planned(backend: Backend[Any, Any], fleet: Fleet) -> Planned:
         held = _held_by_worker(output.held_bytes(contents), fleet)
         if not (made := _sweep(product, out_layout, backend, fleet, held)):
-            plan, chunks = plan_with_chunks(product.problem, out_layout, backend.model, fleet, held)
-            made = Planned(backend, plan, product.stored(chunks))
+            planner, phase = (
+                (plan_reduced, Reducing) if product.reduction else (plan_with_chunks, Multiplying)
+            )
+            plan, chunks = planner(product.problem, out_layout, backend.model, fleet, held)
+            made = Planned(backend, plan, product.stored(chunks), phase)
         if options.verify and all(product.shape):  # so that it is refused now, if it does not fit
             cores = fleet_of(offers, options.memory)
             plan_check(made.plan.problem, made.plan.out, product.shape, cores, held, WIDTHS)
@@ -95,13 +102,20 @@ def _sweep(
     return None
 
 
-def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tuple[CpuBackend, Fleet]:
+def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tuple[Backend[Any, Any], Fleet]:
     *batch, m, n = product.shape
     # Any worker can run the narrowest one's kernel, and all then give the same bits.
     target = min(offer.target for offer in offers)
     backend = CpuBackend.for_shape(
         product.dtype, target, math.prod(batch), m, n, product.depth, method=options.method
     )
+    given = [factor.for_pads[0] for factor in product.factors]
+    # Samples that a view has widened, to weigh them, still come in chunks too large to pack twice over.
+    narrow = any(x.dtype.names or holds_integers(x.dtype) or x.layout.stored_ratio < 1 for x in given)
+    if given and (narrow or product.reduction):
+        return LateBackend.like(backend, [x.dtype for x in given], product.depth), fleet_of(
+            offers, options.memory
+        )
     return backend, fleet_of(offers, options.memory)
 
 

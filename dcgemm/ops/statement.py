@@ -6,7 +6,7 @@ from typing import Any
 from dcgemm.ops.labels import Labels
 from dcgemm.ops.operands import Input
 from dcgemm.spec.arrays import DType
-from dcgemm.spec.problem import Axes, Problem
+from dcgemm.spec.problem import Axes, Problem, Reduction
 from dcgemm.spec.region import Shape
 
 
@@ -25,6 +25,7 @@ class Product:
     out_axes: Axes  # None for an M or N that the result lacks, because an operand is a vector
     parameters: dict[str, Any]  # as JSON
     uplo: str | None = None  # if B is Aᴴ: the triangle that is written, "L" or "U", or "full"
+    reduction: Reduction | None = None
 
     @property
     def inputs(self) -> list[Input]:
@@ -50,8 +51,8 @@ class Product:
     @property
     def problem(self) -> Problem:
         addend = self.addend.source.layout if self.addend else None
-        a, b = self.a.source.layout, self.b.source.layout
-        return Problem(self.dtype, self.shape, self.depth, a, b, addend, hermitian=bool(self.uplo))
+        a, b = (factor.for_pads[0].layout for factor in (self.a, self.b))
+        return Problem(self.dtype, self.shape, self.depth, a, b, addend, bool(self.uplo), self.reduction)
 
     def stored(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(item for item, axis in zip(per_axis, self.out_axes, strict=True) if axis is not None)

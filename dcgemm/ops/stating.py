@@ -1,5 +1,6 @@
 """The checks that turn an operation's arguments into a product."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +42,8 @@ def check_choice(name: str, given: Any, meanings: dict[str, str]) -> str:
 
 def oriented(first: Input, second: Input, ops: tuple[str, str]) -> tuple[Input, Input]:
     """View op(first) as (*batch, M, K), and op(second) as (*batch, N, K), with equally many axes."""
+    for operand in {x.name: x for x in (first, second)}.values():
+        _warn_of_pairs(operand)
     ndim = max(2, len(first.shape), len(second.shape))
     left, right = _oriented(first, Side.A, ops[0], ndim), _oriented(second, Side.B, ops[1], ndim)
     (*a_batch, _, a_depth), (*b_batch, _, b_depth) = left.source.layout.shape, right.source.layout.shape
@@ -85,6 +88,16 @@ def state_product(
     labels = _labels(left, right, addend, shape)
     parameters = parameters | {"alpha": _text(alpha), "beta": _text(beta)}
     return Product(left, right, c, alpha, beta, dtype, shape, labels, out_axes, parameters)
+
+
+def _warn_of_pairs(operand: Input) -> None:
+    if operand.stored.dtype.kind in "iu" and operand.shape[-1:] == (2,) and not operand.deliberate:
+        name = operand.name
+        warnings.warn(
+            f"{name} holds integers with a last axis of 2, and is taken as real. If those are (re, im), pass "
+            f'dcgemm.samples({name}, "pairs") or --{name}-samples pairs. If not, pass dcgemm.open({name})',
+            stacklevel=2,
+        )
 
 
 def _oriented(operand: Input, side: Side, op: str, ndim: int) -> Input:

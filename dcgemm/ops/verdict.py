@@ -19,6 +19,9 @@ from dcgemm.spec.region import index
 from dcgemm.store.source import AxesView, Source
 from dcgemm.store.triangles import Mirrored, Weighted
 
+REDUCED_IS_UNCHECKED = (
+    "verify needs the whole product, which a reduction never stores. Verify a slice of it instead"
+)
 _NAMED = 3
 _FP16_TERM = 2**-10  # the relative error of a·b, when both are rounded to 11 bits
 

@@ -6,7 +6,7 @@ from dcgemm.errors import InputValueError
 from dcgemm.ops.gemm import state_gemm
 from dcgemm.ops.operands import open_input
 from dcgemm.ops.session import executor_for, staged
-from dcgemm.ops.verdict import Verdict, verify_product
+from dcgemm.ops.verdict import REDUCED_IS_UNCHECKED, Verdict, verify_product
 from dcgemm.spec.options import Options
 
 
@@ -20,6 +20,8 @@ def verify(
     beta: complex | None = None,
     op_a: str = "N",
     op_b: str = "N",
+    reduce: str | None = None,
+    integrate: int | None = None,
     **options: Any,
 ) -> Verdict:
     """Check that `result` is alpha·op(A)·op(B) + beta·C, to within rounding.
@@ -30,6 +32,8 @@ def verify(
     parsed = Options.parse(options)
     if parsed.dry_run:
         raise InputValueError("dry_run: verify has no plan to show, and writes nothing in any case")
+    if reduce is not None or integrate is not None:
+        raise InputValueError(REDUCED_IS_UNCHECKED)
     product = state_gemm(a, b, c, alpha, beta, op_a, op_b, parsed, None)
     stored = open_input("result", result, parsed, None)
     if stored.shape != (shape := product.stored(product.shape)):

@@ -53,6 +53,9 @@ def worker_rate(kernel: KernelModel, fleet: Fleet) -> float:
 
 def share_steps(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet, tiling: Tiling) -> int:
     """How far along K a patch goes before its sum is stored: soon, if storing costs next to nothing."""
+    steps = max(1, ceil_div(problem.depth, tiling.step_depth))
+    if problem.reduction:  # the output has no room for its sums
+        return steps
     *batch, m, n = tiling.patch
     term_seconds = flops_per_term(problem.dtype) * max(fleet.slots) / worker_rate(kernel, fleet)
     depth = max(
@@ -61,7 +64,6 @@ def share_steps(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet
         _LEAST_SHARE_SECONDS * max(fleet.slots) / (term_seconds * math.prod(batch) * m * n),
     )
     wanted = math.inf if out.resident and not fleet.remote else depth / tiling.step_depth
-    steps = max(1, ceil_div(problem.depth, tiling.step_depth))
     shares = max(int(steps / max(wanted, 1)), ceil_div(steps, _MOST_STEPS))
     return ceil_div(steps, shares)
 

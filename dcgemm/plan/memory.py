@@ -69,7 +69,17 @@ def footprint(
     scratch = tiling.writers * writer
 
     patch_bytes = math.prod(patch) * problem.dtype.itemsize
-    window = 0
+    window, strips = 0, 1
+    if reduction := problem.reduction:
+        strips = ceil_div(min(out.unit[-1], problem.shape[-1]), patch[-1])
+        groups = strips * patch[-1] // reduction.length + 2 * pieces(
+            patch[-1], tiling.pad[-1], tiling.block[-1]
+        )
+        patch_bytes = math.prod(patch[:-1]) * groups * reduction.sum_type(problem.dtype).itemsize
+        window += (STEPS_IN_FLIGHT + (strips > 1)) * patch_bytes
+        scratch += window * on_device
+        if reduction.with_a and min(tiling.depth, tiling.block[-1]) < problem.depth:  # no pad of A will do
+            window += STEPS_IN_FLIGHT * kernel.packed_bytes(Side.A, patch)
     if fleet.remote:  # what is in the caller's memory travels whole, and is copied once on the way
         window += 2 * patch_bytes * out.resident
         window += 2 * math.prod(patch) * problem.c.itemsize if problem.c and problem.c.resident else 0
@@ -84,7 +94,8 @@ def footprint(
     rounded = whole((*patch[:-2], *tiles))
     for side in Side:
         layout, shape = problem.operand(side), (*shape_of(problem.feeding(side, rounded)), tiling.depth)
-        step = kernel.packed_bytes(side, shape)
+        twin = side is Side.B and problem.hermitian and along[-1] == 1
+        step = kernel.twin_bytes(shape) if twin else kernel.packed_bytes(side, shape)
         if layout.resident and fleet.remote:
             step += 2 * math.prod(shape) * layout.itemsize
         constant = one_step and all(n == 1 for axis, n in enumerate(along) if problem.spans(side, axis))
@@ -94,12 +105,15 @@ def footprint(
         window += math.ceil(step * tiling.splits * (1 + ahead))
 
     sums, block = kernel.sum_bytes(shape_of(rounded)) * tiling.splits, kernel.sum_bytes(tiling.block)
+    if problem.reduction and one_step:
+        sums = 0
     window += sums
     if math.prod(along) > 1 or cut_along_k:  # the next patch starts while this one is written
         window += sums if one_step else min(sums, (at_once + tiling.writers) * block)
     running = 0 if one_step else min(sums, at_once * block)
+    running += at_once * kernel.working_bytes(tuple(map(min, tiling.block, patch)), tiling.depth)
     reader = max(problem.a.scratch, problem.b.scratch) + kernel.scratch
-    tasks = 3 * chains(tiling) * share_steps  # at most, behind the partial sums of a share
+    tasks = 3 * chains(tiling) * share_steps * strips  # at most, behind the partial sums of a share
     records = 0 if fleet.remote else tasks * _TASK_RECORD
     scratch += tiling.readers * reader + records
     if not on_device:

@@ -210,7 +210,7 @@ def _largest_need(problem: Problem, out: Layout, held: int) -> str:
     needs = [(held, f"the result takes {format_bytes(held)} in memory (give `out` to store it instead)")]
     for name, layout in (layouts | {"c": problem.c, "out": out}).items():
         if layout:
-            chunk = format_bytes(math.prod(layout.unit) * layout.itemsize)
+            chunk = format_bytes(layout.unit_bytes)
             needs.append((layout.scratch, f"{name} is stored in units of {chunk}, which are handled whole"))
     size, cause = max(needs)
     return cause if size > 1 << 20 else _NOTHING_FITS

@@ -1,6 +1,7 @@
 """Finds a fast tiling that fits the budget, by descent from a few typical ones."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ class Search:
         self.axes = len(problem.shape)
         slots, depth = max(fleet.slots), max(problem.depth, 1)
         # A result in memory has no chunks, but patches much smaller than this are all overhead.
-        granules = (*[1] * (self.axes - 2), 64, 64) if out.exact else out.unit
+        granules = (*[1] * (self.axes - 2), 64, round_up(64, out.unit[-1])) if out.exact else out.unit
         depth_chunk = max(problem.a.unit[-1], problem.b.unit[-1])
         self._depth_chunk = depth_chunk if depth_chunk > 1 else 256
         self._least_read = least_read(problem, fleet.buffer_memory)
@@ -45,11 +46,25 @@ class Search:
         ]
         if problem.hermitian:  # patches are square, and advance along rows
             self.ladders[self.axes - 1], self.ladders[-2] = [0], [Side.A]
+        if problem.reduction:  # K is never cut, but a write unit may stream past in strips of columns
+            columns = ladder(problem.shape[-1], input_chunk(problem, self.axes - 1), 64)
+            units = self.ladders[self.axes - 1]
+            self.ladders[self.axes - 1] = [strip for strip in columns if strip < units[0]] + units
+            self.ladders[self.axes + 1] = [1]
         self.scores: dict[Point, float] = {}
         self._trials = 0.0
 
     def smallest(self) -> Tiling:
-        return self._tiling((0,) * len(self.ladders))
+        return self._tiling(self._smallest)
+
+    @functools.cached_property
+    def _smallest(self) -> Point:
+        """The lowest rungs. But a reduction's shares are never cut, so tiny steps pile up tasks."""
+        point = (0,) * len(self.ladders)
+        for which in (self.axes, self.axes - 1) * 2 if self.problem.reduction else ():
+            moves = ((*point[:which], rung, *point[which + 1 :]) for rung in range(len(self.ladders[which])))
+            point = min(moves, key=lambda move: self.footprint(self._tiling(move)).total)
+        return point
 
     def footprint(self, tiling: Tiling) -> Footprint:
         given = self.problem, self.out, self.kernel, self.fleet, tiling
@@ -57,7 +72,7 @@ class Search:
 
     def best(self) -> Tiling:
         """The caller has made sure that the smallest tiling fits."""
-        starts = sorted({*self._starts(), (0,) * len(self.ladders)}, key=lambda p: (self._score(p), p))
+        starts = sorted({*self._starts(), self._smallest}, key=lambda p: (self._score(p), p))
         self._trials = len(starts) + min(
             _LEAST_TRIALS + _TRIALS_PER_SECOND * self._score(starts[0]), _MOST_TRIALS
         )
@@ -140,7 +155,9 @@ class Search:
         pad, block = subdivide(self.problem, self.kernel.tile, tuple(patch), blocks, Side(aligned))
         splits = max(1, min(splits, ceil_div(self.problem.depth, depth)))
         grain = step = depth * splits
-        if step < self.problem.depth and depth % self._depth_chunk == 0:
+        if self.problem.reduction:
+            grain = max(step, self.problem.depth)
+        elif step < self.problem.depth and depth % self._depth_chunk == 0:
             grain = round_up(ceil_div(step, _GRAINS_PER_STEP), self._depth_chunk)
         return Tiling(tuple(patch), pad, block, depth, splits, grain, Side(kept), readers, writers)
 

@@ -44,14 +44,18 @@ class Transfer:
 def least_read(problem: Problem, memory: int) -> int:
     """In bytes: the inputs once, or 2·M·N·K/√S elements for a budget of S elements if that is more."""
     factors = (problem.a, problem.b)[: 1 if problem.hermitian else 2] if problem.flops else ()
-    once = sum(math.prod(x.shape) * x.itemsize for x in (*factors, problem.c) if x)
+    once = sum(_bytes_once(x) for x in (*factors, problem.c) if x)
     elements = (
         2
         * problem.computed(whole(problem.shape))
         * problem.depth
         / math.sqrt(memory / problem.dtype.itemsize)
     )
-    return max(once, round(elements * min(problem.a.itemsize, problem.b.itemsize)))
+    return max(once, round(elements * min(x.itemsize * x.stored_ratio for x in (problem.a, problem.b))))
+
+
+def _bytes_once(layout: Layout) -> int:
+    return round(math.prod(layout.shape) * layout.itemsize * layout.stored_ratio)
 
 
 def factor_reads(problem: Problem, kernel: KernelModel, tiling: Tiling, workers: int) -> list[Transfer]:
@@ -118,14 +122,14 @@ def _combine_cuts(problem: Problem, out: Layout, tiling: Tiling) -> list[tuple[i
 def _one_pass(layout: Layout, cuts: list[tuple[int, int, int]]) -> Transfer:
     """One pass over an array, each axis cut as (length, patch, piece of a patch)."""
     tasks, units = 1, 1.0
-    for (length, patch, piece), unit in zip(cuts, layout.unit, strict=True):
+    for axis, ((length, patch, piece), unit) in enumerate(zip(cuts, layout.unit, strict=True)):
         count, patches = pieces(length, patch, piece), ceil_div(length, patch)
         # A cut inside a chunk has it read twice. In a patch that starts inside one, nearly all cuts are.
         aligned, common = 1 + (length - 1) // math.lcm(patch, unit), math.lcm(piece, unit)
         on_edges = aligned + (pieces(length, patch, common) - patches) * aligned / patches
         tasks *= count
-        units *= ceil_div(length, unit) + count - on_edges
-    nbytes = layout.itemsize * (math.prod(layout.shape) if layout.exact else units * math.prod(layout.unit))
+        units *= ceil_div(length, unit) + count - (1 if axis in layout.skewed else on_edges)
+    nbytes = _bytes_once(layout) if layout.exact else units * layout.unit_bytes
     requests = max(tasks, units / layout.units_per_request)
     return Transfer(
         tasks, nbytes, nbytes * layout.byte_seconds + units * layout.unit_seconds, requests * layout.latency

@@ -79,15 +79,7 @@ class GraphBuilder(Builder[Share | Fold]):
         self, pad: Region, block: Region, wanted: int, k: range, total: Key | None
     ) -> Generator[Instruction, None, Key]:
         """`wanted` of the block's elements count as progress."""
-        problem = self.plan.problem
-        operands: list[Any] = []
-        for side in Side:
-            packed_for, region = self._feeding(side, pad, k)
-            first_use = not any(span.start for axis, span in enumerate(pad) if not problem.spans(side, axis))
-            key = yield from self._pad(
-                packed_for, region, packed_for is None if problem.hermitian else first_use
-            )
-            operands += [TaskRef(key), within(problem.feeding(side, block), region[:-1])]
+        problem, operands = self.plan.problem, (yield from self._factors(pad, block, k))
         diagonal = block[-2].start - block[-1].start if problem.computed(block) < size_of(block) else None
         task = self._task("product", tasks.product, *operands, total and TaskRef(total), diagonal)
         nbytes = 0 if total else self.plan.kernel.sum_bytes(shape_of(block))
@@ -95,6 +87,18 @@ class GraphBuilder(Builder[Share | Fold]):
         if total:
             yield Release(total)
         return task.key
+
+    def _factors(self, pad: Region, block: Region, k: range) -> Generator[Instruction, None, list[Any]]:
+        """Each one's pad, and the part of it that the block takes."""
+        problem, operands = self.plan.problem, list[Any]()
+        for side in Side:
+            packed_for, region = self._feeding(side, pad, k)
+            first_use = not any(span.start for axis, span in enumerate(pad) if not problem.spans(side, axis))
+            key = yield from self._pad(
+                packed_for, region, packed_for is None if problem.hermitian else first_use
+            )
+            operands += [TaskRef(key), within(problem.feeding(side, block), region[:-1])]
+        return operands
 
     def _feeding(self, side: Side, pad: Region, k: range) -> tuple[Side | None, Region]:
         """A pad's side and region. In a patch on a Hermitian product's diagonal, it serves both sides."""
@@ -106,8 +110,9 @@ class GraphBuilder(Builder[Share | Fold]):
         if (side, region) not in self._pads:
             sent = yield from self._send(self.job.factors[side or Side.A], region)
             task = self._task("pad", tasks.pad, side, region, first_use, *map(TaskRef, sent))
-            sides = Side if side is None else [side]
-            yield Submit(task, "pad", sum(self.plan.kernel.packed_bytes(s, shape_of(region)) for s in sides))
+            kernel, shape = self.plan.kernel, shape_of(region)
+            twin = kernel.twin_bytes(shape) if side is None else 0
+            yield Submit(task, "pad", kernel.packed_bytes(side or Side.A, shape) + twin)
             yield from map(Release, sent)
             self._pads[side, region] = task.key
         return self._pads[side, region]

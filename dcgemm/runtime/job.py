@@ -8,7 +8,7 @@ import numpy as np
 
 from dcgemm.kernels.protocol import Backend
 from dcgemm.spec.arrays import Array, DType, Piece
-from dcgemm.spec.problem import Layout
+from dcgemm.spec.problem import Layout, Reduction
 from dcgemm.spec.region import Region, shape_of
 from dcgemm.store.sink import Partial, Sink
 from dcgemm.store.source import Porter, Source
@@ -57,14 +57,16 @@ class Job:
     alpha: complex = 1
     beta: complex = 0
     uplo: str | None = None  # of a Hermitian product: which of it is written, "L", "U" or "full"
+    reduction: Reduction | None = None  # alpha scales its sums
 
     def portable(self) -> "Job":
         """The job for a worker in another process."""
+        written = self.reduction.result_type(self.dtype) if self.reduction else self.dtype
         return replace(
             self,
             factors=tuple(factor.portable() for factor in self.factors),
             addend=self.addend and self.addend.portable(),
-            sink=Outbox(self.sink.layout, self.dtype) if self.sink.layout.resident else self.sink,
+            sink=Outbox(self.sink.layout, written) if self.sink.layout.resident else self.sink,
         )
 
     def check(self) -> None:

@@ -1,12 +1,13 @@
 """Names for the arrays that pass between layers."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dcgemm.spec.region import Region, Shape
+from dcgemm.spec.region import Region, Shape, cells, index, leading, whole
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -18,8 +19,26 @@ Piece = tuple[Region, Array]
 Allocate = Callable[[Shape, DType], Array]
 """Like `numpy.empty`, aligned to 16 bytes. Large buffers come from one, so that they can be bounded."""
 
+_LEAST_RUN = 256
+
 BYTE = np.dtype(np.uint8)
 COMPUTE_TYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
+
+
+def strips(region: Region, values: Array, most: int) -> Iterator[Piece]:
+    """A piece cut into parts of at most `most` elements, which follow its order in memory."""
+    if values.size <= most:
+        yield region, values
+        return
+    order = np.argsort([-abs(stride) for stride in values.strides], kind="stable")
+    *outer, run = (values.shape[axis] for axis in order)
+    # A few long rows would fill no panel, and be packed one by one.
+    box = leading((*outer, min(run, max(_LEAST_RUN, most // math.prod(outer)))), most)
+    for strip in cells(whole(values.shape), [box[position] for position in np.argsort(order)]):
+        yield (
+            tuple(span[at.start : at.stop] for span, at in zip(region, strip, strict=True)),
+            values[index(strip)],
+        )
 
 
 def flops_per_term(dtype: DType) -> int:

@@ -24,7 +24,7 @@ def check_shape(name: str, shape: Shape) -> None:
 
 
 def check_chunks(name: str, layout: Layout) -> None:
-    if math.prod(layout.unit) * layout.itemsize > MOST_CHUNK_BYTES:
+    if layout.unit_bytes > MOST_CHUNK_BYTES:
         raise InputValueError(
             f"{name} is stored in units of {layout.unit}, past the limit of {MOST_CHUNK_BYTES >> 30} GiB. "
             "Use smaller chunks"

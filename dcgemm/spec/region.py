@@ -50,6 +50,20 @@ def cut(span: range, spacing: int) -> Iterator[range]:
             yield range(max(start, span.start), min(start + spacing, span.stop))
 
 
+def groups_in(span: range, length: int) -> Iterator[tuple[Region, slice]]:
+    """The end of one group of `length`, whole groups, and the start of another.
+
+    Each as (groups, places in a group), with where it lies in `span`.
+    """
+    at = span.start
+    while at < span.stop:
+        group, place = divmod(at, length)
+        count = 1 if place else max(1, (span.stop - at) // length)
+        box = range(group, group + count), range(place, min(length, place + span.stop - at))
+        yield box, slice(at - span.start, at - span.start + size_of(box))
+        at += size_of(box)
+
+
 def cells(region: Region, grid: Sequence[int]) -> Iterator[Region]:
     """The parts of `region` that lie in each cell of a regular grid, in C order.
 

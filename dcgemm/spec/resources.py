@@ -71,6 +71,14 @@ class KernelModel:
         padded = round_up(free, self.tile[side]) * math.prod(self.depth_panels(depth))
         return math.prod(batch) * padded * self.packed_itemsize
 
+    def twin_bytes(self, shape: Shape) -> int:
+        """What it adds to a packed block of A, to have its conjugate as B."""
+        return self.packed_bytes(Side.B, shape)
+
+    def working_bytes(self, shape: Shape, depth: int) -> int:
+        """What the product of a (*batch, M, N) block needs beside its result."""
+        return 0
+
     def sum_bytes(self, shape: Shape) -> int:
         """The size of the partial sum of a (*batch, M, N) block."""
         *batch, m, n = shape

@@ -21,6 +21,7 @@ _HUGE_PAGE = 2 << 20  # the system may map this much around each address that is
 @dataclass(frozen=True)
 class ArraySource:
     values: Array
+    carried: bool = False  # each worker gets a copy
 
     unguarded = False
 
@@ -31,8 +32,11 @@ class ArraySource:
     @property
     def layout(self) -> Layout:
         scratch = _MAPPED_SPAN + 2 * _HUGE_PAGE if self._mapping() else 0
+        scratch += self.values.nbytes * self.carried
         shape, unit = self.values.shape, (1,) * self.values.ndim
-        return Layout(shape, self.dtype.itemsize, unit, 0, scratch=scratch, exact=True, resident=True)
+        return Layout(
+            shape, self.dtype.itemsize, unit, 0, scratch=scratch, exact=True, resident=not self.carried
+        )
 
     def check(self) -> None:
         """The array is at hand."""

@@ -115,7 +115,8 @@ def parse_format(document: Json, unit: Shape, dtype: DType) -> ArrayFormat:
     if document["zarr_format"] == 2:
         axes = tuple(range(len(unit)))
         order = axes[::-1] if document["order"] == "F" else axes
-        chunk = ChunkFormat(unit, np.dtype(document["dtype"]), order, document["compressor"])
+        stored = dtype if dtype.names else np.dtype(document["dtype"])  # which keeps the byte order
+        chunk = ChunkFormat(unit, stored, order, document["compressor"])
         return ArrayFormat(foreign if document.get("filters") else chunk)
     codecs = document["codecs"]
     if [codec["name"] for codec in codecs] != ["sharding_indexed"]:

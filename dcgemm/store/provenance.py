@@ -38,9 +38,12 @@ def difference(earlier: Json, call: Json, trusted: str | None = None) -> str | N
         if name == trusted:
             continue
         if not now.get("fingerprint"):
-            return f"{name} cannot be identified (it is a Dask array, or its store cannot be listed)"
+            causes = "it is a Dask array, or generated without a key, or its store cannot be listed"
+            return f"{name} cannot be identified ({causes})"
         if was["path"] != now["path"]:
             return f"{name} was {was['path'] or 'in memory'}"
+        if was.get("view") != now.get("view"):
+            return f"{name} was viewed as {was.get('view', 'it is stored')}"
         if was != now:
             return f"{name} has changed since"
     return None

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -19,11 +19,17 @@ class Porter:
 
     allocate: Allocate = np.empty
     counts: Counter[str] = field(default_factory=Counter)
+    cropping: bool = False  # a view leaves out some of the source, so no read may meet a chunk's corner
     _buffers: dict[str, Array] = field(default_factory=dict)
+    _prefix: str = ""
+
+    def beside(self, name: str) -> "Porter":
+        """With other buffers, to read a second source while a piece of the first is in use."""
+        return replace(self, _prefix=f"{self._prefix}{name}/")
 
     def buffer(self, purpose: str, shape: Shape, dtype: DType) -> Array:
         """Valid until the next one is taken for the same purpose."""
-        nbytes = math.prod(shape) * dtype.itemsize
+        purpose, nbytes = self._prefix + purpose, math.prod(shape) * dtype.itemsize
         if purpose not in self._buffers or self._buffers[purpose].size < nbytes:
             self._buffers.pop(purpose, None)
             # Compressed chunks differ a little in size. Pages that are never touched cost nothing.
@@ -55,10 +61,13 @@ class Source(Protocol):
 
 
 def read_whole(source: Source, region: Region, porter: Porter) -> Array:
-    values = porter.buffer("whole", shape_of(region), source.dtype)
-    for part, piece in source.read(region, porter):
-        values[index(within(part, region))] = piece
-    return values
+    return read_into(porter.buffer("whole", shape_of(region), source.dtype), source, region, porter)
+
+
+def read_into(target: Array, source: Source, region: Region, porter: Porter) -> Array:
+    for part, piece in source.read(region, porter) if target.size else ():
+        target[index(within(part, region))] = piece
+    return target
 
 
 def stored_region(region: Region, axes: Axes) -> Region:

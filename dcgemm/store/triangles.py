@@ -89,8 +89,7 @@ class Weighted(View):
 
     @property
     def layout(self) -> Layout:
-        layout = self.source.layout
-        return replace(layout, itemsize=self.dtype.itemsize, scratch=layout.scratch + _SCRATCH)
+        return self.source.layout.retyped(self.dtype.itemsize, _SCRATCH)
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         for piece in self.source.read(region, porter):

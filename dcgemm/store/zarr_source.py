@@ -144,7 +144,8 @@ class ZarrSource:
                 'equal the fill value; if that is why, use missing="fill"'
             )
         # Of the reads that share a chunk, the one with its corner counts it.
-        porter.counts["absent_chunks"] += not any(span.start for span in in_cell(part, self.layout.unit))
+        at_corner = not any(span.start for span in in_cell(part, self.layout.unit))
+        porter.counts["absent_chunks"] += at_corner or porter.cropping
         return np.broadcast_to(np.array(self.array.fill_value or 0, self.dtype), shape_of(part))
 
     @contextlib.contextmanager

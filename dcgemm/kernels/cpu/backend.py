@@ -1,7 +1,6 @@
 """The kernel protocol on the CPU: lays out the buffers, and calls the compiled kernels on them."""
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ from dcgemm.kernels.cpu.product import product_kernel
 from dcgemm.kernels.cpu.target import Target
 from dcgemm.kernels.cpu.tile import Tile, choose_tile, planes_of
 from dcgemm.kernels.protocol import Cancellation
-from dcgemm.spec.arrays import Allocate, Array, DType, Piece, flops_per_term
-from dcgemm.spec.region import Region, Shape, ceil_div, cells, index, leading, shape_of, whole, within
+from dcgemm.spec.arrays import Allocate, Array, DType, Piece, flops_per_term, strips
+from dcgemm.spec.region import Region, Shape, ceil_div, index, shape_of, whole
 from dcgemm.spec.resources import KernelModel, Side
+from dcgemm.spec.samples import expand
 
 _DEPTH_PANEL = 256
 _CONVERTED_BYTES = 256 << 10  # other types are converted in strips that stay in L2
@@ -172,14 +172,5 @@ class CpuBackend:
             if values.dtype == self.dtype:
                 yield region, values
                 continue
-            for strip in cells(region, _strip_shape(values, _CONVERTED_BYTES // self.dtype.itemsize)):
-                yield strip, values[index(within(strip, region))].astype(self.dtype)
-
-
-def _strip_shape(values: Array, most: int) -> Shape:
-    """A box of at most `most` elements that follows the array's order in memory."""
-    order = np.argsort([-abs(stride) for stride in values.strides], kind="stable")
-    *outer, run = (values.shape[axis] for axis in order)
-    # A few long rows would fill no panel, and be packed one by one.
-    box = leading((*outer, min(run, max(_DEPTH_PANEL, most // math.prod(outer)))), most)
-    return tuple(box[position] for position in np.argsort(order))
+            for strip, some in strips(region, values, _CONVERTED_BYTES // self.dtype.itemsize):
+                yield strip, expand(some, self.dtype)

@@ -12,7 +12,8 @@ Kernel = Callable[..., None]
 def compile_variant(function: Kernel, variant: tuple[int, ...], *argument_types: Any) -> Kernel:
     """Compile a closure over the integers `variant`, or load it from Numba's cache.
 
-    The cache notices changes to the closure's own file only, so its intrinsics must stand in that file.
+    The cache notices changes to the closure's own file only, so its intrinsics must stand in that file,
+    or `variant` must change with them.
     """
     # Cached closures of one factory would otherwise share a symbol, and run each other's code.
     function.__qualname__ = "_".join([function.__name__, *map(str, variant)])

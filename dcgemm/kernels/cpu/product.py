@@ -180,7 +180,7 @@ def _type_multiply_tile(
     return types.void(rows, vectors, lanes, planes, real_bytes, operands), emit
 
 
-_multiply_tile = intrinsic(prefer_literal=True)(_type_multiply_tile)
+multiply_tile = intrinsic(prefer_literal=True)(_type_multiply_tile)
 
 
 @functools.cache
@@ -239,7 +239,7 @@ def product_kernel(tile: Tile, dtype: DType, planes: int) -> Kernel:
                                 stride,
                                 ahead,
                             )
-                            _multiply_tile(rows, vectors, lanes, planes, real_bytes, operands)
+                            multiply_tile(rows, vectors, lanes, planes, real_bytes, operands)
 
     packed = strided(np.finfo(dtype).dtype, 5)
     sums = strided(dtype, 3), strided(dtype, 3, writable=True)

@@ -1,0 +1,248 @@
+"""A back end that packs late. A pad only turns its block, and a product packs as it goes, in cache.
+
+Pads then keep integer samples as narrow as they are stored. A product works through its block in parts, so
+that a reduction sees each while it is in cache, and a long sum can go on in double precision.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from dcgemm.kernels.batches import stacks
+from dcgemm.kernels.cpu.backend import CpuBackend
+from dcgemm.kernels.cpu.fused import A_PANELS, DEPTH_PANEL, describe, fused_kernel
+from dcgemm.kernels.cpu.turn import copy_into
+from dcgemm.kernels.protocol import Cancellation
+from dcgemm.spec.arrays import BYTE, Allocate, Array, DType, Piece, strips
+from dcgemm.spec.problem import Reduction
+from dcgemm.spec.region import (
+    Region,
+    Shape,
+    ceil_div,
+    cells,
+    cut,
+    groups_in,
+    index,
+    leading,
+    round_up,
+    shape_of,
+    whole,
+)
+from dcgemm.spec.resources import KernelModel, Side
+from dcgemm.spec.samples import expand_into, narrowest
+
+LONGEST_CHAIN = 1 << 14  # terms that are summed in single precision
+_PART_BYTES = 1 << 20  # still in cache when it is reduced, and enough to repay its Python
+_PART_FLOPS = 1 << 32  # so that a cancellation is prompt
+_CONVERTED = 1 << 16  # elements
+
+
+@dataclass(frozen=True)
+class Turned:
+    values: Array  # (*batch, K, rows)
+    conjugate: bool
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def part(self, region: Region) -> "Turned":
+        return Turned(self.values.mT[index(region)].mT, self.conjugate)
+
+    def within(self, region: Region) -> Array:
+        """Some (*batch, K, rows) of it. Batch axes of length 1 broadcast."""
+        spans = (span if n > 1 else range(1) for span, n in zip(region, self.values.shape, strict=True))
+        part: Array = self.values[index(tuple(spans))]
+        return part
+
+
+@dataclass(frozen=True, kw_only=True)
+class LateModel(KernelModel):
+    held: tuple[int, int]  # bytes per element in the pads of A and B
+    arithmetic_itemsize: int
+    panel_bytes: int
+
+    @property
+    def packed_itemsize(self) -> int:
+        return max(self.held)
+
+    def packed_bytes(self, side: Side, shape: Shape) -> int:
+        return math.prod(shape) * self.held[side]
+
+    def twin_bytes(self, shape: Shape) -> int:
+        return 0
+
+    def working_bytes(self, shape: Shape, depth: int) -> int:
+        """The panels, and a part: as the kernel leaves it, as a sum, and twice more to reduce it."""
+        return self.panel_bytes + 4 * self.sum_bytes(self.part_of(shape, depth))
+
+    def part_of(self, shape: Shape, depth: int) -> Shape:
+        """Squarish, and then of as many matrices as fit."""
+        *batch, rows, columns = shape
+        area = min(_PART_BYTES // self.arithmetic_itemsize, _PART_FLOPS // min(depth, LONGEST_CHAIN))
+
+        def evenly(length: int, most: int, tile: int) -> int:
+            return min(length, round_up(ceil_div(length, ceil_div(length, most)), tile))
+
+        m = evenly(rows, max(math.isqrt(area), area // round_up(columns, self.tile[1])), self.tile[0])
+        n = evenly(columns, max(1, area // round_up(m, self.tile[0])), self.tile[1])
+        return (*leading(tuple(batch), max(1, area // math.prod(map(round_up, (m, n), self.tile)))), m, n)
+
+
+@dataclass(frozen=True)
+class LateBackend:
+    early: CpuBackend  # whose tile and method it uses
+    held: tuple[DType, DType]  # in the pads of A and B
+    sum_type: DType
+
+    space = None
+
+    @classmethod
+    def like(cls, early: CpuBackend, given: Iterable[DType], depth: int) -> "LateBackend":
+        """For factors of the types `given`."""
+        a, b = (narrowest(kind, early.dtype) for kind in given)
+        return cls(
+            early, (a, b), np.result_type(early.dtype, float) if depth > LONGEST_CHAIN else early.dtype
+        )
+
+    @functools.cached_property
+    def model(self) -> LateModel:
+        early, tile = self.early.model, self.early.tile
+        like = {field.name: getattr(early, field.name) for field in fields(early)}
+        like |= {"name": f"{early.name}, packed late", "itemsize": self.sum_type.itemsize, "pack_rate": 3e9}
+        row = early.packed_itemsize * DEPTH_PANEL
+        panels = A_PANELS * tile.rows * row + max(self.early.target.cache_bytes, tile.columns * row) + 64
+        held = self.held[0].itemsize, self.held[1].itemsize
+        return LateModel(**like, held=held, arithmetic_itemsize=early.itemsize, panel_bytes=panels)
+
+    def prepare(self) -> None:
+        fused_kernel(self.early.tile, self.early.dtype, self.early.planes)
+
+    def pack(
+        self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> Turned:
+        block = allocate((*shape[:-2], shape[-1], shape[-2]), self.held[side])
+        word = f"u{block.itemsize}" if block.dtype.names else block.dtype  # NumPy copies records by field
+        for piece in pieces:
+            for region, values in [piece] if piece[1].dtype == block.dtype else strips(*piece, _CONVERTED):
+                if values.dtype != block.dtype:
+                    values = expand_into(np.empty_like(values, block.dtype), values)
+                copy_into(block.mT[index(region)].view(word), values.view(word))
+        return Turned(block, conjugate)
+
+    def pack_both(
+        self, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> tuple[Turned, Turned]:
+        a = self.pack(Side.A, shape, pieces, conjugate, allocate)
+        return a, Turned(a.values, not conjugate)
+
+    def multiply(
+        self,
+        a: Turned,
+        b: Turned,
+        total: Array | None,
+        allocate: Allocate,
+        cancellation: Cancellation,
+        counts: Counter[str] | None = None,
+        diagonal: int | None = None,
+    ) -> Array:
+        result = allocate(_result_shape(a, b), self.sum_type)
+        with np.errstate(all="ignore"):
+            for part, values in self._parts(a, b, total, allocate, cancellation, diagonal):
+                result[index(part)] = values
+        return result
+
+    def reduce(
+        self,
+        a: Turned,
+        b: Turned,
+        total: Array | None,
+        mate: Turned | None,
+        reduction: Reduction,
+        first_column: int,
+        allocate: Allocate,
+        cancellation: Cancellation,
+        counts: Counter[str] | None = None,
+    ) -> Array:
+        *outer, n = _result_shape(a, b)
+        dtype, columns = self.early.dtype, range(first_column, first_column + n)
+        [groups] = reduction.groups((columns,))
+        result = allocate((*outer, len(groups)), reduction.sum_type(dtype))
+        result[...] = 0
+        with np.errstate(all="ignore"):
+            for part, values in self._parts(a, b, total, allocate, cancellation, None):
+                mates = values
+                if mate:
+                    mates = mate.within((*part[:-2], part[-1], part[-2])).mT
+                    mates = mates if mates.dtype == dtype else expand_into(np.empty_like(mates, dtype), mates)
+                    mates = mates.conj() if mate.conjugate else mates
+                for (some, places), span in groups_in(columns[index(part[-1:])[0]], reduction.length):
+                    x, y = (z[..., span].reshape(*z.shape[:-1], -1, len(places)) for z in (mates, values))
+                    sums = np.vecdot(x, y) if len(places) > 1 else (x.conj() * y)[..., 0]
+                    target = result[
+                        index((*part[:-1], range(some.start - groups.start, some.stop - groups.start)))
+                    ]
+                    target += sums if mate else sums.real
+        return result
+
+    def unpack(self, total: Array, region: Region) -> Iterator[Piece]:
+        yield whole(shape_of(region)), total[index(region)]
+
+    def _parts(
+        self,
+        a: Turned,
+        b: Turned,
+        total: Array | None,
+        allocate: Allocate,
+        cancellation: Cancellation,
+        diagonal: int | None,
+    ) -> Iterator[Piece]:
+        """Of total + A·B, each over all of K."""
+        shape, depth, tile = _result_shape(a, b), a.values.shape[-2], self.early.tile
+        extents = self.model.part_of(shape, depth)
+        padded = (*extents[:-2], *map(round_up, extents[-2:], tile.shape))
+        panels, terms = (
+            allocate((self.model.panel_bytes,), BYTE),
+            allocate((math.prod(padded),), self.early.dtype),
+        )
+        sums = allocate(extents, self.sum_type) if total is not None or depth > LONGEST_CHAIN else None
+        for part in cells(whole(shape), extents):
+            shift = len(part[-1]) if diagonal is None else diagonal + part[-2].start - part[-1].start
+            if shift + len(part[-2]) <= 0:
+                continue
+            values = 0 if total is None else total[index(part)]
+            for k in cut(range(depth), LONGEST_CHAIN):
+                if cancellation.is_set():
+                    return
+                term = self._term(a, b, part, k, shift, panels, terms)
+                values = term if sums is None else np.add(values, term, out=sums[index(whole(term.shape))])
+            yield part, np.asarray(values)
+
+    def _term(
+        self, a: Turned, b: Turned, part: Region, k: range, shift: int, panels: Array, room: Array
+    ) -> Array:
+        """A·B for a part and a range of K, up to `shift` columns past its diagonal."""
+        tile, (*batch, rows, columns) = self.early.tile, part
+        band = -len(rows), shift
+        if tile.transposed:
+            a, b, rows, columns, band = b, a, columns, rows, (-shift, len(rows))
+        shape = (*map(len, batch), round_up(len(rows), tile.rows), round_up(len(columns), tile.columns))
+        new = room[: math.prod(shape)].reshape(shape)
+        left, right = a.within((*batch, k, rows)), b.within((*batch, k, columns))
+        if len(batch) > 1:
+            left, right = (np.broadcast_to(x, shape[:-2] + x.shape[-2:]) for x in (left, right))
+        kernel = fused_kernel(tile, self.early.dtype, self.early.planes)
+        for stack in stacks(shape[:-2]):
+            blocks = describe(left[stack], a.conjugate), describe(right[stack], b.conjugate)
+            kernel(*blocks, new[stack], len(k), *band, panels)
+        values = new[..., : len(rows), : len(columns)]
+        return values.mT if tile.transposed else values
+
+
+def _result_shape(a: Turned, b: Turned) -> Shape:
+    (*a_batch, _, m), (*b_batch, _, n) = a.values.shape, b.values.shape
+    return (*np.broadcast_shapes(a_batch, b_batch), m, n)

@@ -1,0 +1,214 @@
+"""Operands that are a function of their indices: made block by block, and never stored."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.kernels.cpu.phasors import phasors
+from dcgemm.ops import steps
+from dcgemm.ops.dtypes import require_numbers
+from dcgemm.ops.labels import AxisLabel
+from dcgemm.ops.operands import Input, Opener
+from dcgemm.ops.views import View, view_of
+from dcgemm.spec.arrays import Array, DType, Piece
+from dcgemm.spec.limits import check_shape
+from dcgemm.spec.options import checked, count
+from dcgemm.spec.problem import Layout
+from dcgemm.spec.region import Region, Shape, ceil_div, cells, cut, index, leading, shape_of, within
+from dcgemm.store import source as sources
+from dcgemm.store.array_source import ArraySource
+from dcgemm.store.fingerprint import digest
+from dcgemm.store.source import Porter, read_whole
+
+_BLOCK = 1 << 16  # elements
+_SCRATCH = 8 * 16 * _BLOCK  # a few temporaries of the widest type
+_LONGEST_FOURIER = 2**31  # so that a product of two indices fits in 64 bits
+
+
+def generated(function: Callable[..., Any], shape: Any, dtype: Any = "complex64", *, key: Any = None) -> View:
+    """A view whose blocks are `function(i, j, …)`, given one array of indices per axis, as by `numpy.ix_`.
+
+    The function must give the same values every time. A run with it resumes only if you give a `key`: text
+    or numbers that change whenever its values would.
+    """
+    if not callable(function):
+        raise InputTypeError(f"function={function!r:.60} cannot be called")
+    lengths, kind = checked("shape", shape, _lengths), checked("dtype", dtype, np.dtype)
+    require_numbers("a generated operand", kind)
+    check_shape("a generated operand", lengths)
+    source = Generated(function, lengths, kind, None if key is None else checked("key", key, digest))
+    for _ in source.read(tuple(range(min(length, 2)) for length in lengths), Porter()):
+        pass  # so that a mistake shows now, and not on a worker
+    return view_of(partial(_made, source, ".generated()"))
+
+
+def fourier(n: int, *, inverse: bool = False, centred: bool = False, dtype: Any = "complex64") -> View:
+    """The unitary n × n matrix exp(∓2πi·j·k/n)/√n, with + for the `inverse`.
+
+    If `centred`, j and k count from n // 2, as between `ifftshift` and `fftshift`.
+    """
+    if (n := checked("n", n, count)) > _LONGEST_FOURIER:
+        raise InputValueError(f"n={n:,} is past the limit of 2^31")
+    kind, arguments = _complex(dtype), (n, 1 if inverse else -1, n // 2 if centred else 0)
+    source = Generated(partial(_fourier, *arguments, kind), (n, n), kind, digest(arguments))
+    return view_of(partial(_made, source, f".fourier({','.join(map(str, arguments))})"))
+
+
+def steering(directions: Any, positions: Any, wavelength: Any = 1, *, dtype: Any = "complex64") -> View:
+    """exp(+2πi·s·r/λ) for each of the `directions` s, shape (P, D), and `positions` r, shape (A, D).
+
+    Its shape is (*wavelength.shape, P, A). `directions` is any operand, and is read as it is needed.
+    """
+    places, lengths = (
+        checked(*named, _finite) for named in (("positions", positions), ("wavelength", wavelength))
+    )
+    if not lengths.all():
+        raise InputValueError("wavelength holds a zero")
+    return view_of(partial(_steering, directions, places, lengths, _complex(dtype)))
+
+
+@dataclass(frozen=True)
+class Generated:
+    function: Callable[..., Any]
+    shape: Shape
+    dtype: DType
+    key: str | None
+
+    unguarded = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (
+            cloudpickle.dumps(self.function),
+            self.shape,
+            self.dtype,
+            self.key,
+        )  # a lambda too
+
+    @property
+    def layout(self) -> Layout:
+        itemsize = self.dtype.itemsize
+        return Layout(
+            self.shape, itemsize, (1,) * len(self.shape), 8e-9 / itemsize, scratch=_SCRATCH, exact=True
+        )
+
+    def check(self) -> None:
+        """There is no store."""
+
+    def fingerprint(self) -> str | None:
+        return self.key
+
+    def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        for part in cells(region, leading(shape_of(region), _BLOCK)):
+            values = np.asarray(self.function(*np.ix_(*(np.arange(span.start, span.stop) for span in part))))
+            fits = values.ndim in (0, len(part)) and all(
+                n in (1, len(span)) for n, span in zip(values.shape, part, strict=False)
+            )
+            if not fits or not np.can_cast(values.dtype, self.dtype, "same_kind"):
+                raise InputValueError(
+                    f"the function of a generated operand gave {values.dtype} of shape {values.shape} "
+                    f"for a block of {self.dtype} of shape {shape_of(part)}"
+                )
+            yield part, np.broadcast_to(values.astype(self.dtype, copy=False), shape_of(part))
+
+
+@dataclass(frozen=True)
+class Steering(sources.View):
+    """Its source is the directions."""
+
+    positions: Array
+    wavelength: Array
+    kind: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.kind
+
+    @property
+    def layout(self) -> Layout:
+        given, ones = self.source.layout, (1,) * self.wavelength.ndim
+        shape, itemsize = (*self.wavelength.shape, given.shape[0], len(self.positions)), self.kind.itemsize
+        scratch = given.scratch + self._rows * given.shape[1] * 8 + _SCRATCH
+        unit = (*ones, given.unit[0], 1)
+        return Layout(
+            shape, itemsize, unit, 3e-9 / itemsize, scratch=scratch, exact=True, resident=given.resident
+        )
+
+    def fingerprint(self) -> str | None:
+        parts = [
+            source.fingerprint()
+            for source in (self.source, *map(ArraySource, (self.positions, self.wavelength)))
+        ]
+        return digest(parts) if all(parts) else None
+
+    def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        *batch, rows, columns = region
+        for band in cut(rows, self._rows):
+            directions = read_whole(
+                self.source, (band, range(self.positions.shape[1])), porter.beside("steering")
+            )
+            wanted = (*batch, band, columns)
+            for part in cells(wanted, leading(shape_of(wanted), _BLOCK)):
+                *_, some, _ = within(part, wanted)
+                # Made transposed, which is the order that pads keep.
+                paths = self.positions[index(part[-1:])] @ directions[index((some,))].T
+                turns = paths * (1 / self.wavelength[index(part[:-2])])[..., np.newaxis, np.newaxis]
+                yield part, phasors(turns, self.kind).mT
+
+    @property
+    def _rows(self) -> int:
+        unit = self.source.layout.unit[0]
+        return unit * ceil_div(_BLOCK, unit)
+
+
+def _made(source: sources.Source, step: str, opener: Opener) -> Input:
+    axes = tuple(range(len(source.layout.shape)))
+    return Input(opener.name, source, None, (AxisLabel(),) * len(axes), axes, steps=step)
+
+
+def _steering(given: Any, positions: Array, wavelength: Array, dtype: DType, opener: Opener) -> Input:
+    x = opener(given)
+    if x.stored.dtype.kind not in "iuf":
+        raise InputTypeError(f"the directions hold {x.stored.dtype}, not real numbers")
+    if len(x.shape) != 2 or positions.shape[1:] != x.shape[1:]:
+        raise InputValueError(
+            f"directions of shape {x.shape} and positions of shape {positions.shape} must both have "
+            "one row for each, with the same number of coordinates"
+        )
+    labels = (*[AxisLabel()] * wavelength.ndim, x.labels[0], AxisLabel())
+    return x.through(Steering(steps.carried(x.stored), positions, wavelength, dtype), ".steering()", labels)
+
+
+def _fourier(n: int, sign: int, centre: int, dtype: DType, j: Array, k: Array) -> Array:
+    return phasors(sign * (j - centre) * (k - centre) % n / n, dtype, 1 / math.sqrt(n))
+
+
+def _unpickled(function: bytes, *others: Any) -> Generated:
+    return Generated(cloudpickle.loads(function), *others)
+
+
+def _lengths(shape: Any) -> Shape:
+    lengths = tuple(map(operator.index, np.atleast_1d(shape)))
+    if min(lengths, default=0) < 0:
+        raise ValueError("expected no negative length")
+    return lengths
+
+
+def _finite(given: Any) -> Array:
+    values = np.asarray(given).astype(np.float64, casting="same_kind")
+    if not np.isfinite(values).all():
+        raise ValueError("expected finite numbers")
+    return values
+
+
+def _complex(given: Any) -> DType:
+    dtype: DType = checked("dtype", given, np.dtype)
+    if dtype not in (np.complex64, np.complex128):
+        raise InputTypeError(f"dtype={given!r}: expected complex64 or complex128")
+    return dtype

@@ -1,0 +1,163 @@
+"""The steps of a view. Each checks its arguments, and wraps the operand's source in one more."""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dcgemm.errors import InputIndexError, InputTypeError, InputValueError
+from dcgemm.ops.labels import AxisLabel, matched, refuse_swapped, view_labels
+from dcgemm.ops.operands import Input, Opener, with_numbers
+from dcgemm.ops.stating import check_choice
+from dcgemm.spec.options import checked, count
+from dcgemm.spec.problem import Axes
+from dcgemm.store.array_source import ArraySource
+from dcgemm.store.elementwise import IsZero, Scaled, as_numbers, unexpanded
+from dcgemm.store.slicing import Sliced, Split, Squeezed
+from dcgemm.store.source import AxesView, Source, View
+
+_MOST_CARRIED = 16 << 20  # bytes
+
+
+def indexed(x: Input, _: Opener, key: Any) -> Input:
+    items = list(key) if isinstance(key, tuple) else [key]
+    named = sum(item is not None and item is not ... for item in items)
+    if named > len(x.shape) or sum(item is ... for item in items) > 1:
+        raise InputIndexError(f"{key!r:.80} has too many indices for a view of shape {x.shape}")
+    at = next((at for at, item in enumerate(items) if item is ...), len(items))
+    items[at : at + 1] = [slice(None)] * (len(x.shape) - named)
+
+    (source, conjugate), old = unexpanded(x.stored), iter(zip(x.shape, x.labels, strict=True))
+    axis, axes, labels, texts = 0, list[int | None](), [], []
+    for item in items:
+        if item is None:
+            axes.append(None)
+            labels.append(AxisLabel())
+            texts.append("None")
+            continue
+        length, label = next(old)
+        picked = _picked(item, length)
+        source = source if picked == range(length) else Sliced(source, axis, picked)
+        if isinstance(item, slice):
+            axes.append(axis)
+            labels.append(label.sliced(item))
+            texts.append(f"{picked.start}:{picked.stop if picked.stop >= 0 else ''}:{picked.step}")
+            axis += 1
+        else:
+            source = Squeezed(source, axis)
+            texts.append(str(picked.start))
+    source = AxesView(source, tuple(axes)) if None in axes else source
+    return x.through(as_numbers(source, conjugate), f"[{','.join(texts)}]", tuple(labels))
+
+
+def _picked(item: Any, length: int) -> range:
+    try:
+        if isinstance(item, bool | np.bool_):
+            raise TypeError
+        picked = range(length)[item if isinstance(item, slice) else operator.index(item)]
+    except IndexError:
+        raise InputIndexError(f"index {item} is out of range for an axis of length {length}") from None
+    except ValueError as error:
+        raise InputValueError(f"{item}: {error}") from None
+    except TypeError:
+        raise InputTypeError(
+            f"a view takes integers, slices, ... and None as indices, not {item!r:.60}. "
+            "To leave out other elements, scale it by a mask"
+        ) from None
+    return range(picked, picked + 1) if isinstance(picked, int) else picked or range(0)
+
+
+def conjugated(x: Input, _: Opener) -> Input:
+    source, conjugate = unexpanded(x.stored)
+    return x.through(as_numbers(source, not conjugate), ".conj()")
+
+
+def transposed(x: Input, _: Opener, order: Any) -> Input:
+    axes: Axes = tuple(_axis(x, axis) for axis in order) or x.axes[::-1]
+    if len(axes) != len(x.shape) or set(axes) != set(x.axes):
+        raise InputValueError(
+            f"the order {tuple(order)} must name each of the view's {len(x.shape)} axes once"
+        )
+    source, conjugate = unexpanded(x.stored)
+    step = f".transpose({','.join(map(str, axes))})"
+    return x.through(as_numbers(AxesView(source, axes), conjugate), step, view_labels(x.labels, axes))
+
+
+def split(x: Input, _: Opener, named: int | str, given: int, remainder: str) -> Input:
+    axis, length = _axis(x, named), checked("length", given, count)
+    rule = check_choice(
+        "remainder", remainder, {"error": "refuse an incomplete group", "drop": "leave it out"}
+    )
+    groups, left = divmod(x.shape[axis], length)
+    if left and rule == "error":
+        raise InputValueError(
+            f"axis {named!r} has length {x.shape[axis]:,}, which leaves {left:,} after groups of {length:,}. "
+            'Pass remainder="drop" to leave those out'
+        )
+    label, (source, conjugate) = x.labels[axis], unexpanded(x.stored)
+    two = label.sliced(slice(0, groups * length, length)), AxisLabel(label.name and f"{label.name}_offset")
+    labels = (*x.labels[:axis], *two, *x.labels[axis + 1 :])
+    return x.through(as_numbers(Split(source, axis, length), conjugate), f".split({axis},{length})", labels)
+
+
+def scaled(x: Input, opener: Opener, given: Any) -> Input:
+    if type(given) in (int, float, complex):  # which, as in NumPy, do not widen the type
+        given = np.asarray(
+            given, np.result_type(np.finfo(np.result_type(np.float32, x.stored.dtype)).dtype, given)
+        )
+    weights = with_numbers(opener(given, "weights"))
+    missing = len(x.shape) - len(weights.shape)
+    if missing < 0 or any(n not in (1, m) for n, m in zip(weights.shape, x.shape[missing:], strict=True)):
+        raise InputValueError(f"weights of shape {weights.shape} do not broadcast to the view's {x.shape}")
+    pairs = list(zip(x.labels[missing:], weights.labels, strict=True))
+    refuse_swapped("the view and its weights", x.labels[missing:], weights.labels)
+    for length, pair in zip(weights.shape, pairs, strict=True):
+        if length != 1:
+            matched("the view and its weights", *pair)
+
+    (source, conjugate), (factors, of_weights) = unexpanded(x.stored), unexpanded(weights.stored)
+    factors = as_numbers(beside(x, factors), conjugate != of_weights)  # conj(x)·w = conj(x·conj(w))
+    product = Scaled(source, AxesView(factors, (*[None] * missing, *weights.axes)))
+    return joined(x, weights).through(as_numbers(product, conjugate), f".scale({text(weights)})")
+
+
+def inverted(x: Input, _: Opener) -> Input:
+    return x.through(IsZero(x.stored), ".is_zero()")
+
+
+def beside(x: Input, other: Source) -> Source:
+    """A small array goes along to the workers, or the caller would have to read the operand for them."""
+    if x.stored.layout.resident or not other.layout.resident:
+        return other
+    return carried(other)
+
+
+def carried(source: Source) -> Source:
+    if isinstance(source, ArraySource):
+        return replace(source, carried=source.values.nbytes <= _MOST_CARRIED)
+    return replace(source, source=carried(source.source)) if isinstance(source, View) else source
+
+
+def joined(x: Input, other: Input) -> Input:
+    """`x`, which now also reads another operand."""
+    if x.staging and other.staging:
+        raise InputTypeError(f"{x.name} and {other.name} are both Dask arrays. Combine them in Dask instead")
+    return replace(x, staging=x.staging or other.staging, other_places=(*x.other_places, *other.places))
+
+
+def text(x: Input) -> str:
+    return f"{x.place or 'array'}{x.steps}"
+
+
+def _axis(x: Input, axis: Any) -> int:
+    names = [label.name for label in x.labels]
+    if isinstance(axis, str):
+        if names.count(axis) != 1:
+            raise InputValueError(
+                f"{axis!r} does not name one axis of the view, whose names are {tuple(names)}"
+            )
+        return names.index(axis)
+    if not isinstance(axis, int | np.integer) or not -len(names) <= axis < len(names):
+        raise InputValueError(f"a view of shape {x.shape} has no axis {axis!r:.40}")
+    return int(axis) % len(names)

@@ -1,0 +1,145 @@
+"""Views that change each element: they show samples as numbers, conjugate them, or weigh them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dcgemm.spec.arrays import Array, DType, Piece, strips
+from dcgemm.spec.problem import Layout
+from dcgemm.spec.region import Region, index, within
+from dcgemm.spec.samples import expand, holds_integers, numeric_type, parts_of
+from dcgemm.store.fingerprint import digest
+from dcgemm.store.source import Porter, Source, View, read_whole
+
+STRIP = 1 << 16  # elements: a temporary that stays in cache, and still repays its Python
+_LEAST_PIECE = 1 << 18
+
+
+def in_strips(layout: Layout, dtype: DType) -> Layout:
+    """The layout of a view that makes this type, a strip at a time."""
+    return layout.retyped(dtype.itemsize, 3 * STRIP * numeric_type(dtype).itemsize)
+
+
+@dataclass(frozen=True)
+class Expanded(View):
+    """Samples as complex numbers, and perhaps their conjugates. A pad looks through it, and does both."""
+
+    conjugate: bool
+
+    @property
+    def dtype(self) -> DType:
+        return numeric_type(self.source.dtype)
+
+    @property
+    def layout(self) -> Layout:
+        return in_strips(self.source.layout, self.dtype)
+
+    def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        for piece in self.source.read(region, porter):
+            for part, values in strips(*piece, STRIP):
+                numbers = expand(values, self.dtype)
+                yield part, np.conjugate(numbers, out=numbers) if self.conjugate else numbers
+
+
+def as_numbers(source: Source, conjugate: bool = False) -> Source:
+    conjugate = conjugate and numeric_type(source.dtype).kind == "c"
+    return Expanded(source, conjugate) if conjugate or source.dtype.names else source
+
+
+def unexpanded(source: Source) -> tuple[Source, bool]:
+    """The arguments from which `as_numbers` makes it."""
+    return (source.source, source.conjugate) if isinstance(source, Expanded) else (source, False)
+
+
+@dataclass(frozen=True)
+class IsZero(View):
+    @property
+    def dtype(self) -> DType:
+        return np.dtype(bool)
+
+    @property
+    def layout(self) -> Layout:
+        return in_strips(self.source.layout, self.dtype)
+
+    def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        for piece in self.source.read(region, porter):
+            yield from ((part, np.asarray(values == 0)) for part, values in strips(*piece, 3 * STRIP))
+
+
+@dataclass(frozen=True)
+class Joint(View):
+    """The base of a view of two sources. The other has as many axes, and broadcasts to the first."""
+
+    other: Source
+
+    @property
+    def layout(self) -> Layout:
+        first, other = self.source.layout, self.other.layout
+        held = min(self._piece, math.prod(other.shape)) * other.itemsize
+        share = math.prod(other.shape) * other.itemsize / max(math.prod(first.shape) * first.itemsize, 1)
+        both = replace(
+            first,
+            stored_ratio=first.stored_ratio + share * other.stored_ratio,
+            byte_seconds=first.byte_seconds + 1e-9 / first.itemsize,
+            scratch=first.scratch + other.scratch + held,
+            resident=first.resident or other.resident,
+        )
+        return in_strips(both, self.dtype)
+
+    @property
+    def unguarded(self) -> bool:
+        return self.source.unguarded or self.other.unguarded
+
+    def check(self) -> None:
+        self.source.check()
+        self.other.check()
+
+    def fingerprint(self) -> str | None:
+        both = self.source.fingerprint(), self.other.fingerprint()
+        return digest(both) if all(both) else None
+
+    def side_by_side(self, region: Region, porter: Porter) -> Iterator[tuple[Region, Array, Array]]:
+        """Strips of both. The other is read once for each piece of the first."""
+        # A porter for each depth of nesting, since the first may be a view of this kind too.
+        own, first = porter.beside("other"), porter.beside("first")
+        lengths = self.other.layout.shape
+
+        def theirs(region: Region) -> Region:
+            return tuple(
+                range(1) if length == 1 else span for span, length in zip(region, lengths, strict=True)
+            )
+
+        most = self._piece
+        for piece in self.source.read(region, first):
+            for outer, some in strips(*piece, most):
+                others = read_whole(self.other, theirs(outer), own)
+                for part, values in strips(outer, some, STRIP):
+                    yield part, values, others[index(within(theirs(part), theirs(outer)))]
+
+    @property
+    def _piece(self) -> int:
+        return max(math.prod(self.source.layout.unit), _LEAST_PIECE)
+
+
+@dataclass(frozen=True)
+class Scaled(Joint):
+    """The first times the other. A weight of zero gives zero, whatever it weighs."""
+
+    @property
+    def dtype(self) -> DType:
+        return np.result_type(np.float32, numeric_type(self.source.dtype), self.other.dtype)
+
+    def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        dtype, finite = self.dtype, holds_integers(self.source.dtype)
+        for part, values, weights in self.side_by_side(region, porter):
+            scaled = expand(values, dtype)
+            if not finite and not weights.all():
+                np.copyto(scaled, 0, where=weights == 0)
+            with np.errstate(all="ignore"):
+                if finite or weights.dtype.kind == dtype.kind or dtype.kind != "c":
+                    np.multiply(scaled, weights.astype(dtype), out=scaled)
+                else:  # each part alone, since the weight's 0j times infinity would give NaN
+                    np.multiply(parts := parts_of(scaled), weights[..., np.newaxis], out=parts)
+            yield part, scaled
