@@ -15,6 +15,7 @@ from urllib.request import urlopen
 
 import numpy as np
 import pytest
+import scipy.sparse
 import zarr
 from zarr.storage import LocalStore, WrapperStore
 
@@ -108,10 +109,19 @@ def test_a_transposition_has_progress_a_map_and_a_lane(out, report):
     with cut_off(CHUNK, after=224):
         transpose(out)
     failed = reported(report)
-    assert 0 < area(failed, State.STORED) <= failed["progress"] <= 224 / 256
+    assert 0 < area(failed, State.STORED) == pytest.approx(failed["progress"])
+    transpose(out)
+    assert area(reported(report), State.RESUMED) >= area(failed, State.STORED)
+    assert set(reported(report)["detail"]["map"]["percent"]) == {100}
     transpose(None, chunks=None)
     assert (reported(report)["flops"], area(reported(report), State.STORED)) == (0, 1)
     assert "transpose" in reported(report)["detail"]["timeline"]["lanes"]
+
+
+def test_a_sparse_product_counts_its_flops(out, report):
+    matrix = scipy.sparse.random_array((300, 200), density=0.1, format="csr", rng=0)
+    flops = dcgemm.gemm(matrix, random((200, 4)), out, threads=2, report=report).report.flops
+    assert reported(report)["flops_computed"] == pytest.approx(flops, rel=0.01) != 0
 
 
 def test_a_check_that_fails_is_reported_as_failed(report):

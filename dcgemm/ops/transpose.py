@@ -25,7 +25,7 @@ from dcgemm.runtime.report import Tally
 from dcgemm.runtime.survey import Offer, fleet_of, own_offer
 from dcgemm.runtime.transposing import Transposing
 from dcgemm.spec.options import Options, checked, integers
-from dcgemm.spec.region import Region, Shape, size_of
+from dcgemm.spec.region import Region, Shape, size_of, whole
 from dcgemm.store.destination import open_output, refuse_overlap
 from dcgemm.store.opening import ZarrArray
 from dcgemm.store.output import Contents, Output, Run
@@ -114,7 +114,10 @@ class _Transposition(Operation[_Planned]):
             skipped * size + sum(size_of(unit) for units in kept for unit in units),
             len(passes) * size,
         )
-        executor.emit(Resumed(done / (total or 1), 0))
+        passed = {unit: (range(1),) for units in kept for unit in units}
+        executor.emit(
+            Resumed(done / (total or 1), 0, {whole(self.contents.shape): (range(skipped),)} | passed)
+        )
 
         itemsize = self.contents.dtype.itemsize
         with bar(total * itemsize, "B", self.options.progress, done * itemsize) as advance:
