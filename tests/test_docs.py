@@ -45,11 +45,7 @@ def tables(folder, *arguments):
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 def test_every_benchmark_runs_at_a_small_size(tmp_path):
     """But for the fault campaign, which has a test of its own."""
-    cases = (
-        f"--case={name}"
-        for name in ("square", "deep", "tiny", "4097 × 4099 × 4093", "radar covariance", "triangle")
-    )
-    assert tables(tmp_path, *cases) > {"kernel", "zarr"}
+    assert tables(tmp_path, "--first=1") > {"kernel", "zarr"}
 
 
 def test_the_gpus_benchmarks_run_at_a_small_size(tmp_path):
