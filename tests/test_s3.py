@@ -147,6 +147,18 @@ def test_operands_and_output_may_be_on_s3(s3, bucket, out):
     assert s3.gemm(f"{bucket}/a", b, out, chunks=(4, 8)).report.tasks == 0
 
 
+def test_the_doctor_tries_a_bucket_and_leaves_nothing_in_it(s3, bucket, capsys):
+    flags = "--threads", "2", "--json", "--storage-options", json.dumps(s3.options)
+    assert main(["doctor", bucket, *flags]) == 0
+    [worker] = json.loads(capsys.readouterr().out)["workers"]
+    assert (worker["can_read"], worker["can_write"]) == (True, True)
+    with s3.ruled_by(lambda request, _: re.search(r"^PUT .*/[0-9a-f]{32}$", request) and 403):
+        assert main(["doctor", bucket, *flags]) == 1
+    assert "AccessDenied" in capsys.readouterr().err
+    assert not s3.objects(bucket)
+    assert main(["doctor", f"{bucket}-absent", *flags]) == 2
+
+
 def test_an_output_in_a_group_opens_in_xarray(s3, bucket):
     s3.gemm(A, B, f"{bucket}/vis.zarr/vis")
     dataset = xarray.open_zarr(f"{bucket}/vis.zarr", consolidated=False, storage_options=s3.options)
