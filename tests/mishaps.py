@@ -164,6 +164,11 @@ def held_process(hold, arguments, program=("-m", "tests.mishaps")):
             hold.open_up()
 
 
+def messages(errors):
+    """The lines of a command's standard error, but for the address of the live page."""
+    return [line for line in errors.splitlines() if "watch it at" not in line]
+
+
 def kill_points(folder, call):
     """Make the call. Then put the folder, in turn, in each state in which a kill could have left it."""
     states, lock = {}, threading.RLock()

@@ -184,7 +184,7 @@ def test_the_demo_checks_its_result(run, monkeypatch):
     assert status == 0
     assert "GFLOP/s" in out
     monkeypatch.setattr(
-        "dcgemm.runtime.combining._scale", lambda values, factor: np.conjugate(values, out=values)
+        "dcgemm.runtime.combining.scale", lambda values, factor: np.conjugate(values, out=values)
     )
     status, _, errors = run("demo --size 70")
     assert status == 1

@@ -34,6 +34,7 @@ from tests.mishaps import (
     before_writes,
     held_in_background,
     held_process,
+    messages,
     values_at,
 )
 from tests.oracle import assert_product, raises, random, snapshot, stored
@@ -277,7 +278,7 @@ def test_a_client_that_is_stopped_leaves_nothing_on_the_cluster_and_can_resume(
         process.send_signal(stop)
         errors = process.communicate(timeout=60)[1]  # though its workers' writes are still stuck
     if stop != signal.SIGKILL:
-        assert (process.returncode, errors) == (128 + stop, "dcgemm: interrupted\n")
+        assert (process.returncode, messages(errors)) == (128 + stop, ["dcgemm: interrupted"])
         assert not (out / ".dcgemm/lease").exists()  # so another host need not wait
     wait_until(lambda: holds_nothing(pair))
     assert_does_not_open(out)

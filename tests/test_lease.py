@@ -24,17 +24,13 @@ from tests.mishaps import (
     cut_off,
     held_in_background,
     held_process,
+    messages,
     values_at,
 )
 from tests.oracle import assert_product, raises, random, snapshot, stored
 
 A, B, C = random((8, 5), seed=1), random((5, 8), seed=2), random((8, 8), seed=3)
 NOBODY = 2**22 + 1  # no process has such a number
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 @pytest.fixture
@@ -116,7 +112,7 @@ def test_a_frozen_process_is_superseded_and_changes_nothing_when_it_wakes(tmp_pa
         finished = array_files(out)
         hold.open_up()
         frozen.send_signal(signal.SIGCONT)
-        [message] = frozen.communicate(timeout=60)[1].splitlines()
+        [message] = messages(frozen.communicate(timeout=60)[1])
     assert (frozen.returncode, "another run has taken it over" in message) == (1, True)
     assert array_files(out) == finished
     assert job.gemm(out, alpha=2).report.tasks == 0
