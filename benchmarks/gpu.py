@@ -52,7 +52,8 @@ def backend_for(a: Any, b: Any, fast: bool = False, method: str = "4m") -> CudaB
 def ours(backend: CudaBackend, a: Any, b: Any, diagonal: int | None = None) -> Any:
     """Pad, product and the device's part of combine, with the operands already on the device."""
     left, right = backend.pad(a, cupy.empty), backend.pad(b.mT, cupy.empty)
-    total = backend.queue_product(left, right, None, backend.new_sum(left, right, cupy.empty), diagonal)
+    total, queue = backend.product(left, right, None, cupy.empty, diagonal)
+    queue()
     return total.data[..., : a.shape[-2], : b.shape[-1]]
 
 

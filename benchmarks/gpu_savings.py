@@ -1,6 +1,7 @@
 """What 3M, HERK and the one-pass HEMV save on a GPU, with the operands on the device."""
 
-from functools import partial
+import ctypes
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -61,14 +62,19 @@ def _errors_of_parts(n: int, dtype: str, factors: Any) -> list[float]:
     ]
 
 
-def _cublas(name: str, dtype: str, *arguments: Any) -> None:
-    """On the default stream. Arrays are passed by address."""
+def _cublas(name: str, *arguments: Any) -> None:
+    """A routine that CuPy links to but does not wrap, on the default stream. Arrays are passed by address."""
     cupy.cuda.cublas.setStream(cublas.handle(), 0)
-    addresses = (
+    words = (
         x if isinstance(x, int) else x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr
-        for x in arguments
+        for x in (cublas.handle(), *arguments)
     )
-    cublas.call(f"{_PREFIXES[dtype]}{name}_v2", *addresses)
+    assert not _library()[f"cublas{name}"](*map(ctypes.c_void_p, words))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(cupy.cuda.cublas.__file__)
 
 
 def _race_herk(bench: Bench, case: Case) -> dict[str, float]:
@@ -82,7 +88,7 @@ def _race_herk(bench: Bench, case: Case) -> dict[str, float]:
     def theirs() -> None:
         for matrix, result in zip(a.reshape(-1, n, k), out.reshape(-1, n, n), strict=True):
             _cublas(
-                "herk", case.dtype, 1, 2, n, k, one, matrix, k, zero, result, n
+                f"{_PREFIXES[case.dtype]}herk_v2", 1, 2, n, k, one, matrix, k, zero, result, n
             )  # upper, of AᴴA, by columns
 
     theirs()
@@ -122,9 +128,10 @@ def _race_hemv(bench: Bench, name: str, dtype: str, side: int) -> dict[str, floa
 
     contenders = {"ours": partial(one_pass, x[:1], y[:1]), "eight": partial(one_pass, x, y)}
     contenders |= {
-        "LU"[uplo]: partial(_cublas, name, dtype, uplo, n, one, a, n, x, 1, zero, y, 1) for uplo in range(2)
+        "LU"[uplo]: partial(_cublas, f"{_PREFIXES[dtype]}{name}_v2", uplo, n, one, a, n, x, 1, zero, y, 1)
+        for uplo in range(2)
     }
-    cublas.call("SetAtomicsMode", 1)
+    _cublas("SetAtomicsMode", 1)
     try:
         for run in contenders.values():
             y.fill(0)
@@ -132,7 +139,7 @@ def _race_hemv(bench: Bench, name: str, dtype: str, side: int) -> dict[str, floa
             assert errors(y[0], a @ x[0])[0] < 1e-5
         return bursts(contenders, bench.repeats)
     finally:
-        cublas.call("SetAtomicsMode", 0)
+        _cublas("SetAtomicsMode", 0)
 
 
 def hemv(bench: Bench) -> None:

@@ -145,4 +145,5 @@ def test_worker_processes_share_a_pass_and_a_triangle(large):
 
 
 def test_the_benchmarks_run_at_a_small_size(tmp_path):
-    assert tables(tmp_path, "gpu-3m", "gpu-herk", "gpu-hemv", "--case=complex128") == 3
+    suites = {"gpu-3m", "gpu-herk", "gpu-hemv"}
+    assert tables(tmp_path, *suites, "--case=complex128") == suites

@@ -70,6 +70,15 @@ def test_a_large_product_takes_the_tensor_cores_and_passes_its_check(large):
     assert error(result.array, exact) < 4e-7  # cuBLAS gives 2e-6
 
 
+def test_3m_in_double_precision_passes_its_check(large):
+    a, b, exact = large
+    result = dcgemm.gemm(
+        a, b, device="cuda", method="3m", dtype="complex128", device_memory="1GiB", verify=True
+    )
+    assert result.plan.to_dict()["kernel"].startswith("3M in cuBLAS")
+    assert error(result.array, exact) < 1e-14
+
+
 def test_the_report_counts_the_blocks_that_fell_back(large):
     a, b, exact = large
     spoilt = zarr.open_array(a, mode="r")[...]

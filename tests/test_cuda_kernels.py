@@ -1,14 +1,14 @@
 """The GPU's arithmetic on awkward data, beside cuBLAS and against complex128."""
 
-import itertools
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from dcgemm.kernels.cuda import compiler, halves, symmetric
+from dcgemm.kernels.cuda import compiler, elements, halves, reducer, symmetric
 from dcgemm.kernels.cuda.routes import Route
 from dcgemm.spec.resources import Side
+from dcgemm.spec.samples import nibble_type, pair_type
 from tests.gpus import cuda
 from tests.oracle import TYPES, assert_product, random
 from tests.test_kernels import multiply, pack, product, result_of, unpack
@@ -86,16 +86,12 @@ def test_the_split_holds_the_same_data_for_3m(kind):
     ("dtype", "route"),
     [("complex64", Route.SPLIT_3M), ("complex64", Route.CUBLAS_3M), ("complex128", Route.CUBLAS_3M)],
 )
-def test_3m_shows_in_a_tiny_part(dtype, route):
-    """Three real products lose one in their differences, and four would not. Which depends on the formula."""
-    backend, lost = cuda(dtype, route, eager=True), []
+def test_3m_shows_in_a_tiny_imaginary_part(dtype, route):
+    """Three real products lose it in their difference, and four would not."""
     a, b = (x.real + 1e-18j * x.imag for x in (random((600, 600), dtype, seed) for seed in (1, 2)))
-    for of_a, of_b in itertools.product((1, 1j), repeat=2):
-        result, exact = product(backend, of_a * a, of_b * b) / (of_a * of_b), a.astype(complex) @ b.T
-        assert_product(result[:9], a[:9], b.T)
-        lost.append(np.linalg.norm((result - exact).imag) > 0.5 * np.linalg.norm(exact.imag))
-    print(lost)
-    assert any(lost)
+    result, exact = product(cuda(dtype, route, eager=True), a, b), a.astype(complex) @ b.T
+    assert_product(result[:9], a[:9], b.T)
+    assert np.linalg.norm((result - exact).imag) > 0.5 * np.linalg.norm(exact.imag)
 
 
 @pytest.mark.parametrize("route", [Route.SPLIT, Route.FAST])
@@ -166,7 +162,16 @@ def test_hoppers_sources_compile(file, route):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("file", ["symmetric.cu", "conjugate.cu"])
+@pytest.mark.parametrize("file", ["symmetric.cu", "conjugate.cu", "reduce.cu"])
 def test_the_other_sources_compile_for_the_oldest_gpu(file, dtype):
     pytest.importorskip("cupy", reason="needs CuPy, but no GPU")
-    assert compiler.cubin(file, "75", **symmetric.constants(np.dtype(dtype))).startswith(b"\x7fELF")
+    constants = symmetric.constants(np.dtype(dtype)) | reducer.constants(np.dtype(dtype), np.dtype(dtype))
+    assert compiler.cubin(file, "75", **constants).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("sample", [nibble_type("ir", 8), pair_type(np.dtype("float16"))], ids=str)
+@pytest.mark.parametrize("file", ["expand.cu", "planes.cu"])
+def test_the_complex_sources_compile_for_the_oldest_gpu(file, sample):
+    pytest.importorskip("cupy", reason="needs CuPy, but no GPU")
+    constants = elements.sample_constants(sample) | compiler.number(np.dtype("complex64"))
+    assert compiler.cubin(file, "75", RANK=3, **constants).startswith(b"\x7fELF")

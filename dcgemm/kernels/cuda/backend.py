@@ -1,17 +1,17 @@
 """The kernel protocol on a GPU. Pads and combines each borrow a stream, and products share another."""
 
-import functools
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from dcgemm.errors import ComputeError
-from dcgemm.kernels.cuda import cublas, elements, halves
+from dcgemm.kernels.cuda import cublas, elements, halves, planes
 from dcgemm.kernels.cuda.gpu import Gpu
 from dcgemm.kernels.cuda.lanes import borrowed_lane
 from dcgemm.kernels.cuda.library import DeviceArray, cupy
@@ -25,7 +25,7 @@ from dcgemm.spec.resources import Side
 _queueing = threading.Lock()
 
 
-@functools.cache
+@cache
 def _product_stream() -> Any:
     return cupy.cuda.Stream()
 
@@ -90,7 +90,7 @@ class CudaBackend:
     ) -> "CudaBackend":
         return cls(dtype, gpu, choose_route(dtype, gpu, shape, depth, fast, method))
 
-    @functools.cached_property
+    @cached_property
     def model(self) -> CudaModel:
         return CudaModel.of(self.dtype, self.gpu, self.route)
 
@@ -126,13 +126,13 @@ class CudaBackend:
         counts: Counter[str] | None = None,
         diagonal: int | None = None,
     ) -> DeviceSum:
-        result = self.new_sum(a, b, allocate)  # may wait for memory, so before the lock
+        new, queue = self.product(a, b, total, allocate, diagonal)  # may wait for memory, so before the lock
         if cancellation.is_set():
-            return DeviceSum(result)
+            return new
         began, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
         with _queueing, _product_stream():
             began.record()
-            new = self.queue_product(a, b, total, result, diagonal)
+            queue()
             ended.record()
         ended.synchronize()
         if counts is not None:
@@ -152,26 +152,30 @@ class CudaBackend:
             return DeviceBlock(values, None)
         return DeviceBlock(values, halves.split(values, self.route, allocate))
 
-    def new_sum(self, a: DeviceBlock, b: DeviceBlock, allocate: Allocate) -> DeviceArray:
-        shape = _result_shape(a, b)
-        return allocate((*shape[:-2], *map(round_up, shape[-2:], self.model.tile)), self.dtype)
-
-    def queue_product(
+    def product(
         self,
         a: DeviceBlock,
         b: DeviceBlock,
         total: DeviceSum | None,
-        result: DeviceArray,
+        allocate: Allocate,
         diagonal: int | None = None,
-    ) -> DeviceSum:
-        old, fell_back = total and total.data, False
-        if a.split and b.split and self.model.suits_tensor_cores(_result_shape(a, b), a.values.shape[-1]):
+    ) -> tuple[DeviceSum, Callable[[], None]]:
+        """A new sum, and the call that queues its arithmetic. Keep the call until that has ended."""
+        shape, old, fell_back = _result_shape(a, b), total and total.data, False
+        new: DeviceArray = allocate((*shape[:-2], *map(round_up, shape[-2:], self.model.tile)), self.dtype)
+        if a.split and b.split and self.model.suits_tensor_cores(shape, a.values.shape[-1]):
             fell_back = not halves.can_multiply(a.split, b.split)
             if not fell_back:
-                halves.multiply(a.split, b.split, old, result, self.route, diagonal)
-                return DeviceSum(result)
-        cublas.multiply(a.values, b.values, old, result, self.route.is_3m, diagonal)
-        return DeviceSum(result, fell_back)
+                return DeviceSum(new), partial(
+                    halves.multiply, a.split, b.split, old, new, self.route, diagonal
+                )
+        arguments = a.values, b.values, old, new, diagonal
+        if not self.route.is_3m:
+            return DeviceSum(new, fell_back), partial(cublas.multiply, *arguments)
+        room = allocate(
+            (planes.room_needed(a.values.size, b.values.size, new.size),), np.finfo(self.dtype).dtype
+        )
+        return DeviceSum(new, fell_back), partial(planes.multiply, *arguments, room)
 
 
 def _result_shape(a: DeviceBlock, b: DeviceBlock) -> Shape:

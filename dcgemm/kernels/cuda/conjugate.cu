@@ -1,6 +1,6 @@
 #include "number.cuh"
 
 extern "C" __global__ void conjugate(const Number* values, Number* target, i64 count) {
-    const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    const i64 i = thread_number();
     if (i < count) target[i] = conjugated(values[i], true);
 }

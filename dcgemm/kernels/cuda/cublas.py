@@ -1,6 +1,5 @@
-"""The cuBLAS routes. `cupy.matmul` would copy views, and cannot add to a sum."""
+"""The cuBLAS route. `cupy.matmul` would copy views, and cannot add to a sum."""
 
-import ctypes
 import functools
 import math
 import threading
@@ -9,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dcgemm.errors import ComputeError
 from dcgemm.kernels.batches import stacks
+from dcgemm.kernels.cuda.elements import steps
 from dcgemm.kernels.cuda.library import DeviceArray, cupy
 from dcgemm.spec.region import ceil_div, cut, round_up
 
@@ -29,27 +28,12 @@ def handle() -> Any:
     return cupy.cuda.cublas.create()
 
 
-def call(name: str, *arguments: int) -> None:
-    """A routine that CuPy links to but does not wrap. The arguments are integers or addresses."""
-    if status := _library()[f"cublas{name}"](*map(ctypes.c_void_p, (handle(), *arguments))):
-        raise ComputeError(f"cuBLAS's {name} failed with status {status}")
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(cupy.cuda.cublas.__file__)
-
-
 def multiply(
-    a: DeviceArray,
-    b: DeviceArray,
-    total: DeviceArray | None,
-    result: DeviceArray,
-    three: bool,
-    diagonal: int | None,
+    a: DeviceArray, b: DeviceArray, total: DeviceArray | None, result: DeviceArray, diagonal: int | None
 ) -> None:
     """result = total + A·Bᵀ, on the current stream. Both sums are dense, and may be padded."""
     stream, batch = cupy.cuda.get_current_stream(), result.shape[:-2]
+    gemm = getattr(cupy.cuda.cublas, f"{_PREFIXES[result.dtype.char]}gemmStridedBatched")
     alpha, beta = np.array(1, result.dtype), np.array(total is not None, result.dtype)
     if total is not None:
         result.data.copy_from_device_async(total.data, total.nbytes, stream)
@@ -60,7 +44,10 @@ def multiply(
             # cuBLAS is column-major, so it is asked for the transpose: B·Aᵀ.
             matrices = b[..., columns, :], a[..., rows, :].mT, result[..., rows, columns].mT
             for stack in stacks(batch):
-                _gemm(three, alpha.ctypes.data, beta.ctypes.data, *(x[stack] for x in matrices))
+                left, right, sums = (x[stack] for x in matrices)
+                (op_left, *first), (op_right, *second), (_, *third) = map(_described, (left, right, sums))
+                sizes, factors = (*sums.shape[1:], a.shape[-1]), (alpha.ctypes.data, *first, *second)
+                gemm(handle(), op_left, op_right, *sizes, *factors, beta.ctypes.data, *third, len(sums))
 
 
 def _stairs(a: DeviceArray, b: DeviceArray, diagonal: int | None) -> Iterator[tuple[slice, slice]]:
@@ -72,27 +59,10 @@ def _stairs(a: DeviceArray, b: DeviceArray, diagonal: int | None) -> Iterator[tu
             yield slice(rows.start, rows.stop), slice(width)
 
 
-def _gemm(three: bool, alpha: int, beta: int, *stacked: DeviceArray) -> None:
-    """The stacks are two factors and their sum. The scalars are addresses."""
-    (count, m, k), n, prefix = stacked[0].shape, stacked[1].shape[-1], _PREFIXES[stacked[0].dtype.char]
-    (op_left, *left), (op_right, *right), (_, *sums) = map(_described, stacked)
-    sizes = op_left, op_right, m, n, k
-    if not three:
-        gemm = getattr(cupy.cuda.cublas, f"{prefix}gemmStridedBatched")
-        gemm(handle(), *sizes, alpha, *left, *right, beta, *sums, count)
-        return
-    for i in range(count):  # complex128 has no batched form
-        left_i, right_i, sum_i = (
-            (address + i * stride * stacked[0].itemsize, leading)
-            for address, leading, stride in (left, right, sums)
-        )
-        call(f"{prefix.upper()}gemm3m", *sizes, alpha, *left_i, *right_i, beta, *sum_i)
-
-
 def _described(stack: DeviceArray) -> tuple[int, int, int, int]:
     """The op, address, leading dimension and stride of a stack of matrices."""
     _, rows, columns = stack.shape
-    between, down, across = (stride // stack.itemsize for stride in stack.strides)
+    between, down, across = steps(stack)
     if down == 1:
         return cupy.cuda.cublas.CUBLAS_OP_N, stack.data.ptr, max(across, rows), between
     return cupy.cuda.cublas.CUBLAS_OP_T, stack.data.ptr, max(down, columns), between

@@ -3,10 +3,13 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from dcgemm.kernels.cuda import compiler
 from dcgemm.kernels.cuda.library import DeviceArray
-from dcgemm.spec.arrays import Allocate, DType
+from dcgemm.spec.arrays import Allocate, Array, DType
 from dcgemm.spec.region import ceil_div
+from dcgemm.spec.samples import nibble_coding
 
 _THREADS = 256
 
@@ -14,6 +17,21 @@ _THREADS = 256
 def launch(kernel: Any, count: int, *arguments: Any) -> None:
     """With a thread for each of `count` elements, on the current stream. The count is its last argument."""
     kernel((ceil_div(count, _THREADS),), (_THREADS,), (*arguments, count))
+
+
+def struct(*fields: int) -> Array:
+    """An argument that is a struct of 64-bit integers and addresses."""
+    return np.array(fields, np.int64).view([("fields", np.int64, (len(fields),))])
+
+
+def box(values: DeviceArray) -> Array:
+    """number.cuh's `Box`."""
+    return struct(*values.shape, *values.strides)
+
+
+def steps(values: DeviceArray) -> tuple[int, ...]:
+    """Its strides, in elements."""
+    return tuple(stride // values.itemsize for stride in values.strides)
 
 
 @functools.cache
@@ -28,3 +46,26 @@ def conjugated(values: DeviceArray, allocate: Allocate) -> DeviceArray:
     twin: DeviceArray = allocate(values.shape, values.dtype)
     launch(_conjugate(values.dtype), values.size, values.data.ptr, twin.data.ptr)
     return twin
+
+
+def sample_constants(sample: DType) -> dict[str, int | str]:
+    if coding := nibble_coding(sample):
+        return {"NIBBLES": 1, "REAL_IS_HIGH": int(coding[0]), "OFFSET": coding[1]}
+    return {"NIBBLES": 0, "FIELD": sample[0].name}
+
+
+@functools.cache
+def _expand(sample: DType, dtype: DType, rank: int) -> Any:
+    constants = sample_constants(sample) | compiler.number(dtype)
+    return compiler.load("expand.cu", RANK=rank, **constants).get_function("expand")
+
+
+def expand(samples: Array, target: DeviceArray, conjugate: bool) -> None:
+    """The samples are dense, and pinned. The target may have any strides."""
+    arguments = (
+        samples.ctypes.data,
+        target.data.ptr,
+        box(target),
+        np.bool_(conjugate),
+    )
+    launch(_expand(samples.dtype, target.dtype, target.ndim), target.size, *arguments)

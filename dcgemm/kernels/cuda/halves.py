@@ -9,6 +9,7 @@ import numpy as np
 
 from dcgemm.kernels.batches import stacks
 from dcgemm.kernels.cuda import compiler
+from dcgemm.kernels.cuda.elements import steps
 from dcgemm.kernels.cuda.library import DeviceArray, cupy
 from dcgemm.kernels.cuda.routes import Route
 from dcgemm.spec.arrays import Allocate, Array
@@ -103,8 +104,7 @@ def split(values: DeviceArray, route: Route, allocate: Allocate) -> Halves:
     rows.data.memset_async(0, rows.nbytes + flaws.nbytes)
 
     launch = (math.prod(tiles) * TILE // _SPLIT_ROWS * ceil_div(depth, _SPLIT_DEPTH),), (_SPLIT_THREADS,)
-    strides = (stride // values.itemsize for stride in values.strides[-2:])
-    block = values.data.ptr, height, depth, *strides, rows.data.ptr
+    block = values.data.ptr, height, depth, *steps(values)[-2:], rows.data.ptr
     kernels(route)["measure"](*launch, block)
     kernels(route)["split"](*launch, (*block, flaws.data.ptr, slabs.data.ptr, slabs.shape[-1] // _SLAB_BYTES))
     return Halves(slabs, rows, flaws.get().view(_FLAWS)[..., 0])

@@ -1,6 +1,7 @@
 """Copies between host and device, through pinned memory and on streams of their own.
 
-Only the copy engines take part. A kernel would have to wait for a multiprocessor, and products fill them all.
+Numbers go by the copy engines: a kernel has to wait for a multiprocessor, and products fill them all. Samples
+are worth that wait, as they cross at a fraction of the size and the host need neither expand nor turn them.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from dcgemm.kernels.batches import stacks
+from dcgemm.kernels.cuda import elements
 from dcgemm.kernels.cuda.library import DeviceArray, cupy
 from dcgemm.spec.arrays import Allocate, Array, DType, Piece
 from dcgemm.spec.region import Region, Shape, cells, index, leading, whole
@@ -51,6 +53,9 @@ class Lane:
 
     def send(self, values: Array, target: DeviceArray, conjugate: bool) -> None:
         """The last copy goes on while the next piece is being read."""
+        if values.dtype.names:
+            self._send_samples(values, target, conjugate)
+            return
         for strip in map(index, _strips(target)):
             self.stream.synchronize()
             staged = self._staged(target[strip])
@@ -58,6 +63,14 @@ class Lane:
             if conjugate:
                 np.conjugate(staged, out=staged)
             self._copy(staged, target[strip], to_device=True)
+
+    def _send_samples(self, samples: Array, target: DeviceArray, conjugate: bool) -> None:
+        order = sorted(range(samples.ndim), key=lambda axis: -abs(samples.strides[axis]))
+        raw = samples.view(f"V{samples.itemsize}").transpose(order)  # NumPy copies records field by field
+        for strip in map(index, cells(whole(raw.shape), leading(raw.shape, STAGING_BYTES // raw.itemsize))):
+            self.stream.synchronize()
+            np.copyto(staged := self._staged(raw[strip]), raw[strip])
+            elements.expand(staged.view(samples.dtype), target.transpose(order)[strip], conjugate)
 
     def _staged(self, like: DeviceArray) -> Array:
         return np.ndarray(like.shape, like.dtype, self._pinned)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dcgemm.kernels.cuda import halves
+from dcgemm.kernels.cuda import halves, planes
 from dcgemm.kernels.cuda.gpu import Gpu
 from dcgemm.kernels.cuda.lanes import STAGING_BYTES
 from dcgemm.kernels.cuda.routes import Route
@@ -59,6 +59,15 @@ class CudaModel(DeviceModel):
         beside = halves.split_bytes(shape, self.route) if self.route.on_tensor_cores else 0
         return math.prod(shape) * self.itemsize + beside
 
+    def working_bytes(self, shape: Shape, depth: int) -> int:
+        *batch, m, n = shape
+        sizes = (
+            math.prod(batch) * m * depth,
+            math.prod(batch) * n * depth,
+            self.sum_bytes(shape) // self.itemsize,
+        )
+        return planes.room_needed(*sizes) * self.itemsize // 2 if self.route.is_3m else 0
+
     def pad_seconds(self, elements: float, pads: float) -> float:
         if not self.route.on_tensor_cores:
             return 0
@@ -84,9 +93,10 @@ class CudaModel(DeviceModel):
     def _in_cublas(self, shape: Shape, depth: int) -> float:
         *batch, m, n = shape
         arithmetic = flops_per_term(self.dtype) * m * n * depth / _cublas_rate(self.dtype, self.gpu)
-        least = _LAUNCH_SECONDS * self.route.is_3m  # which takes a call for each matrix
-        each = max(arithmetic, self._streaming((m + n) * depth + m * n), least)
-        return _LAUNCH_SECONDS + math.prod(batch) * each
+        moved = (m + n) * depth + m * n
+        if self.route.is_3m:  # which also writes and reads its planes
+            return 3 * _LAUNCH_SECONDS + math.prod(batch) * (0.75 * arithmetic + self._streaming(2.5 * moved))
+        return _LAUNCH_SECONDS + math.prod(batch) * max(arithmetic, self._streaming(moved))
 
     def _streaming(self, elements: float) -> float:
         return elements * self.itemsize / (_MEMORY_RATE * self.gpu.processors)

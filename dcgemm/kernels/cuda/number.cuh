@@ -19,3 +19,20 @@ __device__ inline void add_product(Number& sum, const Number& a, const Number& b
         sum.part[PARTS - 1] += a.part[PARTS - 1] * b.part[0];
     }
 }
+
+__device__ inline i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+#ifdef RANK
+struct Box {
+    i64 lengths[RANK], strides[RANK];
+
+    // In bytes, of the element that has this place in C order.
+    __device__ i64 offset(i64 place) const {
+        i64 bytes = 0;
+#pragma unroll
+        for (int axis = RANK - 1; axis >= 0; place /= lengths[axis--])
+            bytes += place % lengths[axis] * strides[axis];
+        return bytes;
+    }
+};
+#endif

@@ -30,7 +30,8 @@ def time_stages(backend: CudaBackend, a: Array, b: Array, result: Array) -> dict
         ended("copy_in")
         left, right = (backend.pad(values, empty) for values in arrived)
         ended("pad")
-        total = backend.queue_product(left, right, None, backend.new_sum(left, right, empty))
+        total, queue = backend.product(left, right, None, empty)
+        queue()
         ended("product")
         for region, values in lane.download(total.data[index(whole(result.shape))]):
             ended("copy_out")

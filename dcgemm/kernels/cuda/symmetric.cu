@@ -44,7 +44,7 @@ __device__ inline Number gathered(Number (&dots)[GROUP], int lane) {
     return dots[0];
 }
 
-// `side` is the sign of row − column in the stored triangle. An EDGE tile meets the diagonal or the piece's rim.
+// `side` is the sign of row − column in the triangle. An EDGE tile meets the diagonal or the piece's rim.
 template <bool EDGE>
 __device__ void add_tile(const Piece& piece, int top, int left, int side, bool hermitian, const Vector& v) {
     const int lane = threadIdx.x % LANES, first = left + lane * RUN, pitch = (piece.columns + RUN - 1) / RUN;
@@ -79,7 +79,8 @@ __device__ void add_tile(const Piece& piece, int top, int left, int side, bool h
         }
         const Number dot = gathered(dots, lane);
         const int mine = row + lane / (LANES / GROUP), part = lane % (LANES / GROUP);
-        if (part < PARTS && has_row(mine)) v.add(piece.top + mine, part, part ? dot.part[PARTS - 1] : dot.part[0]);
+        if (part < PARTS && has_row(mine))
+            v.add(piece.top + mine, part, part ? dot.part[PARTS - 1] : dot.part[0]);
     }
 
     // Through shared memory, so that neighbouring lanes add to neighbouring addresses.
@@ -99,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * LANES)
 add_pieces(const Piece* pieces, bool lower, bool hermitian, const Number* x, i64 vectors, i64 length,
            i64 vector_stride, i64 stride, double* sums) {
     const Piece piece = pieces[blockIdx.y];
-    const u32 vector = blockIdx.x % u32(vectors), tile = blockIdx.x / u32(vectors) * WARPS + threadIdx.x / LANES;
+    const u32 vector = blockIdx.x % u32(vectors);
+    const u32 tile = blockIdx.x / u32(vectors) * WARPS + threadIdx.x / LANES;
     const u32 across = (piece.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
     const i64 top = i64(tile / across) * TILE_ROWS, left = tile % across * TILE_COLUMNS;
     const int side = lower != bool(piece.mirrored) ? 1 : -1;
@@ -117,7 +119,7 @@ add_pieces(const Piece* pieces, bool lower, bool hermitian, const Number* x, i64
 
 extern "C" __global__ void
 round_sums(const double* sums, Number* y, i64 length, i64 vector_stride, i64 stride, i64 count) {
-    const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    const i64 i = thread_number();
     for (int part = 0; part < PARTS && i < count; part++)
         y[i / length * vector_stride + i % length * stride].part[part] = sums[i * PARTS + part];
 }

@@ -70,7 +70,7 @@ class Tray:
         """Add the products of the pieces and their mirror images with x. Both are (vectors, length)."""
         grid = ceil_div(self._most_tiles, _WARPS) * len(x), self.pieces
         triangle = self._memory.data.ptr, np.bool_(lower), np.bool_(conjugate)
-        arguments = *triangle, x.data.ptr, *x.shape, *_strides(x), sums.data.ptr
+        arguments = *triangle, x.data.ptr, *x.shape, *elements.steps(x), sums.data.ptr
         kernels(self._dtype)["add_pieces"](grid, (_WARPS * _LANES,), arguments)
 
 
@@ -81,9 +81,5 @@ def new_sums(x: DeviceArray, allocate: Allocate) -> DeviceArray:
 
 
 def round_sums(sums: DeviceArray, y: DeviceArray) -> None:
-    arguments = sums.data.ptr, y.data.ptr, y.shape[1], *_strides(y)
+    arguments = sums.data.ptr, y.data.ptr, y.shape[1], *elements.steps(y)
     elements.launch(kernels(y.dtype)["round_sums"], y.size, *arguments)
-
-
-def _strides(values: DeviceArray) -> tuple[int, ...]:
-    return tuple(stride // values.itemsize for stride in values.strides)
