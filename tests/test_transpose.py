@@ -76,6 +76,20 @@ def test_conjugation_changes_only_complex_numbers():
     assert_transposed(dcgemm.transpose(values.real > 0, conjugate=True), values.real > 0)
 
 
+@pytest.mark.filterwarnings("ignore:The data type")  # that records are not in the v3 standard yet
+def test_records_stay_records_and_views_give_their_values(tmp_path, out):
+    records = np.arange(7 * 9 * 2, dtype=">i2").view([("r", ">i2"), ("i", ">i2")]).reshape(7, 9)
+    stored(tmp_path / "a", records, chunks=(3, 4), zarr_format=2)
+    for result in dcgemm.transpose(tmp_path / "a"), dcgemm.transpose(tmp_path / "a", out, chunks=4):
+        assert result.array.dtype == np.dtype([("r", "i2"), ("i", "i2")])
+        np.testing.assert_array_equal(result.array[...], records.T)
+    with raises(TypeError, "samples"):
+        dcgemm.transpose(tmp_path / "a", conjugate=True)
+    view = dcgemm.samples(tmp_path / "a", "record")[1:, 2:]
+    expected = (records["r"] - 1j * records["i"])[1:, 2:].astype("c8")
+    np.testing.assert_array_equal(dcgemm.transpose(view, tmp_path / "view", conjugate=True), expected.T)
+
+
 def test_rows_become_rows_through_a_stage(rows, out):
     result = rows.transpose(out, conjugate=True)
     assert_transposed(result, rows.values.conj())

@@ -11,9 +11,10 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.ops.dtypes import require_numbers
 from dcgemm.ops.labels import coordinates, name_axes
 from dcgemm.ops.lifecycle import LookForGpus, Operation, work_through
-from dcgemm.ops.operands import Input, open_input
+from dcgemm.ops.operands import Input, Opener
 from dcgemm.ops.result import Result
 from dcgemm.ops.sparse import sparse_input
 from dcgemm.ops.sparse_transpose import CsrTransposition
@@ -46,18 +47,30 @@ def transpose(
         raise InputTypeError(f"conjugate={conjugate!r:.60}: expected True or False")
     output = open_output(out, parsed)
     sparse = sparse_input("a", a, parsed)
-    operand = sparse or open_input("a", a, parsed, output.location)
+    operand = sparse or _checked_dense(Opener("a", parsed, output.location)(a), conjugate)
     order = checked("axes", axes, partial(_permutation, len(operand.shape)))
-    kept = operand.stored.dtype.name
+    kept = operand.stored.dtype.newbyteorder("=")
     if parsed.dtype is not None:
         raise InputTypeError(f"dtype does not apply: a transposition keeps the type, {kept}")
-    if isinstance(out, ZarrArray) and out.dtype.name != kept:
-        raise InputTypeError(f"out holds {out.dtype.name}, but a transposition keeps the type, {kept}")
+    if isinstance(out, ZarrArray) and out.dtype.newbyteorder("=") != kept:
+        raise InputTypeError(f"out holds {out.dtype}, but a transposition keeps the type, {kept}")
     if parsed.verify:
         raise InputValueError("verify checks arithmetic, and a transposition does none. Leave it out")
     if sparse:
         return CsrTransposition(sparse, order, bool(conjugate), out, parsed).run(tally)
     return _Transposition(replace(operand, axes=order), bool(conjugate), output, parsed).run(tally)
+
+
+def _checked_dense(a: Input, conjugate: bool) -> Input:
+    """Records of numbers stay records, although a product would take them for complex samples."""
+    dtype = a.stored.dtype
+    for field in [dtype[name] for name in dtype.names] if dtype.names else [dtype]:
+        require_numbers(a.name, field)
+    if dtype.names and conjugate:
+        raise InputTypeError(
+            'a holds records, which have no conjugate of their own type. Pass dcgemm.samples(a, "record")'
+        )
+    return a
 
 
 def _permutation(ndim: int, axes: Any) -> tuple[int, ...]:

@@ -70,8 +70,9 @@ class Pass:
 
     def moved(self, layout: Layout) -> int:
         """Bytes of the source or the sink."""
-        elements = math.prod(layout.shape) if layout.exact else self._touches(layout) * math.prod(layout.unit)
-        return elements * layout.itemsize
+        if layout.exact:
+            return round(math.prod(layout.shape) * layout.itemsize * layout.stored_ratio)
+        return self._touches(layout) * layout.unit_bytes
 
     @functools.cached_property
     def work(self) -> float:
@@ -111,8 +112,10 @@ class Pass:
     def _touches(self, layout: Layout) -> int:
         """Of a unit by a block."""
         return math.prod(
-            ceil_div(length, extent) + ceil_div(length, unit) - ceil_div(length, math.lcm(extent, unit))
-            for length, extent, unit in zip(layout.shape, self.block, layout.unit, strict=True)
+            ceil_div(n, extent)
+            + ceil_div(n, unit)
+            - (axis not in layout.skewed) * ceil_div(n, math.lcm(extent, unit))
+            for axis, (n, extent, unit) in enumerate(zip(layout.shape, self.block, layout.unit, strict=True))
         )
 
 
@@ -271,8 +274,7 @@ def _largest_need(source: Layout, sink: Layout, held: int) -> str:
     name, layout = max(("a", source), ("out", sink), key=lambda named: named[1].scratch)
     if held > layout.scratch:
         return f"the result takes {format_bytes(held)} in memory (give `out` to store it instead)"
-    unit = format_bytes(math.prod(layout.unit) * layout.itemsize)
-    return f"{name} is stored in units of {unit}, which are handled whole"
+    return f"{name} is stored in units of {format_bytes(layout.unit_bytes)}, which are handled whole"
 
 
 def _count(shape: Shape, grid: Shape) -> int:
