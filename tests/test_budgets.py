@@ -49,3 +49,11 @@ def test_an_array_four_times_the_budget(tmp_path):
     }
     assert_within_budgets(tmp_path, warm_up, calls)
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "squares")[::97], values[::97])
+
+
+def test_a_series_whose_powers_would_be_forty_times_the_budget(tmp_path):
+    stored(tmp_path / "x", np.linspace(-20, 20, 1 << 23, dtype="f4"), chunks=(1 << 17,), compressors=None)
+    functions = "['sin', 'exp', [1e-9] * 32]"  # some x are out of the polynomial's reach
+    warm_up = f"dcgemm.series(np.ones(9, 'f4'), {functions}, 'warm', threads=2)"
+    assert_within_budgets(tmp_path, warm_up, {f"series('x', {functions}, 'out'": 24 * MiB})
+    np.testing.assert_allclose(zarr.open_array(tmp_path / "out")[:2, -1], [np.sin(20), np.exp(20)], 1e-6)
