@@ -11,6 +11,7 @@ from dask.system import CPU_COUNT
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 import dcgemm
+from benchmarks.cases import Case
 from benchmarks.gpu import bursts
 from benchmarks.harness import Bench, heading, row
 from dcgemm.kernels.cpu.target import host_target
@@ -48,7 +49,8 @@ extern "C" __global__ void horner(const VALUE* x, long long n, VALUE* out) {
 
 def _cases(bench: Bench) -> Iterator[tuple[Any, Any]]:
     """x within the unit circle, and real coefficients. Each case is named by its type."""
-    for dtype in (np.dtype(name) for name in TYPES if not bench.only or name in bench.only):
+    for case in bench.cases(Case(name, (), (), (), (), dtype=name) for name in TYPES):
+        dtype = np.dtype(case.dtype)
         random, real = np.random.default_rng(0), np.finfo(dtype).dtype
         x = random.random(ceil_div(_BYTES // bench.shrink**2, _GRAIN) * _GRAIN // real.itemsize, real)
         yield (1.4 * x - 0.7).view(dtype), random.standard_normal((FUNCTIONS, TERMS), real)
