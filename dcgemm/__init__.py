@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dcgemm.ops.quadform import quadform
     from dcgemm.ops.result import Result
     from dcgemm.ops.samples import samples
+    from dcgemm.ops.series import series
     from dcgemm.ops.transpose import transpose
     from dcgemm.ops.verdict import Verdict
     from dcgemm.ops.verify import verify
@@ -38,6 +39,7 @@ __all__ = [
     "operator",
     "quadform",
     "samples",
+    "series",
     "steering",
     "symm",
     "transpose",

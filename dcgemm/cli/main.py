@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import itertools
 import math
+import re
 import signal
 import sys
 import threading
@@ -18,8 +19,8 @@ from dcgemm.spec.options import Options, count, integers, size_in_bytes
 from dcgemm.version import __version__
 
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"
-_PRODUCTS = "gemm", "herk", "hemm", "symm", "quadform", "transpose"
-_SIGNED = ("--alpha", "--beta", "--shape", "-axes", "-slice", "-split")  # how such flags end
+_PRODUCTS = "gemm", "herk", "hemm", "symm", "quadform", "transpose", "series"
+_SIGNED = ("--alpha", "--beta", "--shape", "--functions", "-axes", "-slice", "-split")  # how such flags end
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -110,6 +111,16 @@ def build_parser() -> argparse.ArgumentParser:
     _add_options(transpose)
     _add_views(transpose, "a")
 
+    series = command("series", "evaluate several functions of each element", ("x", operand), out)
+    series.add_argument(
+        "--functions",
+        type=_typed(_functions),
+        required=True,
+        metavar="LIST",
+        help="such as 'sin 1,0,-0.5'",
+    )
+    _add_options(series)
+
     plan = command("plan", "plan a product from its sizes, to choose a cluster for it")
     plan.add_argument("--shape", type=_typed(count), nargs=3, required=True, metavar=("M", "N", "K"))
     plan.add_argument("--batch", type=_typed(count), metavar="B", help="the number of such products")
@@ -188,6 +199,12 @@ def _number(text: str) -> complex:
         return complex(text.replace(" ", ""))
     except ValueError:
         raise ValueError("expected a number such as 2, 1e-3 or 0.7-0.9j") from None
+
+
+def _functions(text: str) -> list[str | list[complex]]:
+    """Names, and coefficients with commas between them."""
+    words = re.sub(r"\s*,\s*", ",", text).split()
+    return [word if word.isalpha() else list(map(_number, word.split(","))) for word in words]
 
 
 def _rate(text: str) -> float:

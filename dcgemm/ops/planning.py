@@ -17,8 +17,10 @@ from dcgemm.kernels.cpu.sweeper import CpuSweeper
 from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.kernels.cuda.reducer import CudaReducer
 from dcgemm.kernels.cuda.routes import Route
+from dcgemm.kernels.cuda.series import CudaSeriesBackend
 from dcgemm.kernels.cuda.sweeper import CudaSweeper
 from dcgemm.kernels.protocol import Backend
+from dcgemm.kernels.series import SeriesBackend
 from dcgemm.ops.statement import Product
 from dcgemm.plan.planner import Plan, plan_with_chunks
 from dcgemm.plan.reduced import plan_reduced
@@ -108,6 +110,8 @@ def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tu
     *batch, m, n = product.shape
     # Any worker can run the narrowest one's kernel, and all then give the same bits.
     target = min(offer.target for offer in offers)
+    if product.expansions:
+        return SeriesBackend(product.expansions, product.dtype, target), fleet_of(offers, options.memory)
     backend = CpuBackend.for_shape(
         product.dtype, target, math.prod(batch), m, n, product.depth, method=options.method
     )
@@ -121,7 +125,7 @@ def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tu
     return backend, fleet_of(offers, options.memory)
 
 
-def _on_gpus(product: Product, offers: Sequence[Offer], options: Options) -> tuple[CudaBackend, Fleet]:
+def _on_gpus(product: Product, offers: Sequence[Offer], options: Options) -> tuple[Backend[Any, Any], Fleet]:
     """Workers that have none stay idle."""
     kinds = [offer.gpu.kind for offer in offers if offer.gpu]
     if not kinds:
@@ -129,14 +133,15 @@ def _on_gpus(product: Product, offers: Sequence[Offer], options: Options) -> tup
         raise InputValueError(
             f'device="cuda", but no worker has a usable GPU. In {where}, {offers[0].no_gpu}'
         )
+    fleet = gpu_fleet_of([offer for offer in offers if offer.gpu], options.memory, options.device_memory)
+    if product.expansions:
+        return CudaSeriesBackend(product.expansions, product.dtype, offers[0].target, min(kinds)), fleet
     dtype, fast = product.dtype, options.precision == "fast"
     if product.depth > LONGEST_CHAIN and any(holds_integers(x.for_pads[0].dtype) for x in product.factors):
         dtype = np.result_type(dtype, np.float64)  # a GPU's long chains of floats would drift
     kind = CudaReducer if product.reduction else CudaBackend
     backend = kind.for_shape(dtype, min(kinds), product.shape, product.depth, fast, options.method)
-    return backend, gpu_fleet_of(
-        [offer for offer in offers if offer.gpu], options.memory, options.device_memory
-    )
+    return backend, fleet
 
 
 def warn_of_rereading(plan: Plan) -> None:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from dcgemm.kernels.expansions import Expansions
 from dcgemm.ops.labels import Labels
 from dcgemm.ops.operands import Input
 from dcgemm.spec.arrays import DType
 from dcgemm.spec.problem import Axes, Problem, Reduction
 from dcgemm.spec.region import Shape
+from dcgemm.store.source import stored_region
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Product:
     parameters: dict[str, Any]  # as JSON
     uplo: str | None = None  # if B is Aᴴ: the triangle that is written, "L" or "U", or "full"
     reduction: Reduction | None = None
+    expansions: Expansions | None = None  # if it is a series, as `kernels/series.py` states one
 
     @property
     def inputs(self) -> list[Input]:
@@ -52,10 +55,13 @@ class Product:
     def problem(self) -> Problem:
         addend = self.addend.source.layout if self.addend else None
         a, b = (factor.for_pads[0].layout for factor in (self.a, self.b))
-        return Problem(self.dtype, self.shape, self.depth, a, b, addend, bool(self.uplo), self.reduction)
+        terms = self.expansions.terms if self.expansions else 1
+        return Problem(
+            self.dtype, self.shape, self.depth, a, b, addend, bool(self.uplo), self.reduction, terms
+        )
 
     def stored(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(item for item, axis in zip(per_axis, self.out_axes, strict=True) if axis is not None)
+        return stored_region(per_axis, self.out_axes)
 
 
 def _distinct(*operands: Input | None) -> list[Input]:

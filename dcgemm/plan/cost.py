@@ -11,7 +11,6 @@ from typing import NamedTuple
 from dcgemm.plan.memory import STEPS_IN_FLIGHT, chains
 from dcgemm.plan.tiling import Tiling, count, padded, pieces
 from dcgemm.plan.traffic import Transfer, addend_reads, factor_reads, result_writes
-from dcgemm.spec.arrays import flops_per_term
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.region import ceil_div
 from dcgemm.spec.resources import DeviceModel, Fleet, KernelModel
@@ -57,7 +56,7 @@ def share_steps(problem: Problem, out: Layout, kernel: KernelModel, fleet: Fleet
     if problem.reduction:  # the output has no room for its sums
         return steps
     *batch, m, n = tiling.patch
-    term_seconds = flops_per_term(problem.dtype) * max(fleet.slots) / worker_rate(kernel, fleet)
+    term_seconds = problem.step_flops * max(fleet.slots) / worker_rate(kernel, fleet)
     depth = max(
         200 * out.byte_seconds * problem.dtype.itemsize / term_seconds,  # 1% of the arithmetic
         16 * m * n / (m + n),  # an eighth of the operands' traffic
@@ -174,7 +173,7 @@ def _pace_on_device(
     pads, combines, block = load.pads, load.combines, tuple(map(min, tiling.block, tiling.patch))
     product = kernel.product_seconds(block, tiling.depth)
     # Blocks at the edges are smaller, but may be no quicker: they fill the device less.
-    in_full = problem.flops / (flops_per_term(problem.dtype) * math.prod(block) * tiling.depth)
+    in_full = problem.flops / (problem.step_flops * math.prod(block) * tiling.depth)
     elements = pads.nbytes / max(problem.a.itemsize, problem.b.itemsize)
     work = product * (in_full + load.products) / 2 + kernel.pad_seconds(elements, pads.tasks)
     computing = _smooth_max(work, load.tasks * _DEVICE_TASK_SECONDS) / load.all_steps
@@ -218,7 +217,7 @@ def _product_seconds(problem: Problem, kernel: KernelModel, tiling: Tiling) -> f
     down, across = map(pieces, *cuts, tiling.block[-2:])
     fetched = (m * across + n * down) * problem.depth * kernel.packed_itemsize
     fetched += 2 * m * n * ceil_div(problem.depth, tiling.depth) * kernel.itemsize
-    arithmetic = flops_per_term(problem.dtype) * m * n * problem.depth / kernel.flop_rate
+    arithmetic = problem.step_flops * m * n * problem.depth / kernel.flop_rate
     share = (
         min(1, (1 + max(kernel.tile) / n) / 2) if problem.hermitian else 1
     )  # tiles on the diagonal are whole

@@ -63,7 +63,7 @@ def footprint(
     patch, at_once = tiling.patch, PRODUCTS_QUEUED if on_device else max(fleet.slots)
     cut_along_k = share_steps * tiling.step_depth < problem.depth
     combined = math.prod(tiling.combine_extent(out.unit))
-    writer = out.scratch + kernel.scratch * on_device
+    writer = out.scratch + (kernel.scratch if on_device else kernel.finishing)
     if problem.c:
         writer += combined * problem.c.itemsize + problem.c.scratch
     scratch = tiling.writers * writer

@@ -15,7 +15,6 @@ from dcgemm.runtime import combining, tasks
 from dcgemm.runtime.folds import Fold
 from dcgemm.runtime.job import Job, Operand
 from dcgemm.runtime.phase import Builder, Instruction, Release, Send, Submit
-from dcgemm.spec.arrays import flops_per_term
 from dcgemm.spec.diagonal import transposed
 from dcgemm.spec.region import Region, intersect, shape_of, size_of, within
 from dcgemm.spec.resources import Side
@@ -83,7 +82,7 @@ class GraphBuilder(Builder[Share | Fold]):
         diagonal = block[-2].start - block[-1].start if problem.computed(block) < size_of(block) else None
         task = self._task("product", tasks.product, *operands, total and TaskRef(total), diagonal)
         nbytes = 0 if total else self.plan.kernel.sum_bytes(shape_of(block))
-        yield Submit(task, "product", nbytes, flops_per_term(problem.dtype) * wanted * len(k), total, block)
+        yield Submit(task, "product", nbytes, problem.step_flops * wanted * len(k), total, block)
         if total:
             yield Release(total)
         return task.key

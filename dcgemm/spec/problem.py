@@ -100,10 +100,16 @@ class Problem:
     c: Layout | None = None
     hermitian: bool = False  # B is the conjugate of A, so only the lower triangle is computed
     reduction: Reduction | None = None
+    terms: int = 1  # that each step of K stands for
+
+    @property
+    def step_flops(self) -> int:
+        """Of one element, for one step of K."""
+        return flops_per_term(self.dtype) * self.terms
 
     @property
     def flops(self) -> int:
-        return flops_per_term(self.dtype) * self.computed(whole(self.shape)) * self.depth
+        return self.step_flops * self.computed(whole(self.shape)) * self.depth
 
     def computed(self, region: Region) -> int:
         """How many of a region's elements are."""

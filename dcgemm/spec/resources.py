@@ -55,6 +55,7 @@ class KernelModel:
     pack_rate: float  # packed bytes per slot and second
     depth_panel: int = 0  # K is packed in equal panels of at most this length; 0 for one panel
     scratch: int = 0  # bytes that a running pad needs beside its result
+    finishing: int = 0  # likewise a combine on the CPU, to unpack its sums
 
     @property
     def packed_itemsize(self) -> int:
