@@ -1,0 +1,212 @@
+"""Conventional and MVDR (Capon) beams, and their power in each integration.
+
+A plane wave from the unit direction s reaches the antenna at r early, so its steering vector is
+a = exp(+2πi·s·r/λ). A beam with the coefficients u is y = uᴴx, and its power is the mean of |y|² = uᴴRu,
+where R is the mean of x·xᴴ. Both kinds have unit gain, uᴴa = 1:
+
+    conventional  u = a / antennas
+    mvdr          u = Q·a / (aᴴ·Q·a),    Q = (R + loading · the live antennas' mean power · I)⁻¹
+
+Weights multiply x, and the gain allows for them, so a source keeps its power whatever is flagged.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import dcgemm
+from dcgemm.errors import InputValueError
+from dcgemm.spec.options import checked
+
+from . import simulation
+from .geometry import directions_of, frequencies_of, positions_of, steering
+from .job import Job
+from .named import Array, Axes, Block, Named, first
+from .outcome import Outcome
+from .steps import Steps
+from .voltages import BASELINE, Integrations, integrations, open_voltages, products
+from .weighting import described, factors_of
+
+_STORING = 200  # multiply-adds that take as long as writing an element and reading it back
+
+
+def run(
+    voltages: Any = None,
+    out: Any = None,
+    *,
+    positions: Any = None,
+    directions: Any = None,
+    frequency: Any = None,
+    channel_width: float | str | None = None,
+    mvdr: bool = False,
+    loading: float = 1e-3,
+    integrate: int | None = None,
+    keep_voltages: bool = False,
+    axes: Axes = None,
+    flags: Any = None,
+    weights: Any = None,
+    weight_axes: Axes = None,
+    exclude: Any = None,
+    simulate: bool | int | str = False,
+    plot: Any = None,
+    **options: Any,
+) -> Outcome:
+    """Write each beam's `power`, for each `integrate` samples. See docs/workflows/beamform.md."""
+    job = Job("beamform", out, plot, options)
+    if simulate:
+        simulation.refuse(voltages=voltages, axes=axes, frequency=frequency, positions=positions)
+        voltages, frequency, channel_width, positions = simulation.jammed_target(job, simulate)
+        integrate = integrate or min(simulation.INTEGRATION, voltages.shape[0])
+        directions = simulation.SCAN if directions is None else directions
+    reserved = "beam", "power", "covariance", "coefficients", "voltages", "azimuth", "elevation"
+    data = open_voltages(job, voltages, axes, reserved)
+    factors = factors_of(job, data, flags, weights, weight_axes, exclude)
+    cut, dtype = integrations(data, factors, integrate), job.complex_type(data)
+    positions, directions = positions_of(positions, data.sizes["antenna"]), directions_of(directions)
+    frequencies = frequencies_of(frequency, channel_width, data.sizes)
+    vectors = steering(directions, positions, frequencies, "beam", dtype)
+    if not 0 <= (loading := checked("loading", loading, float)) < math.inf:
+        raise InputValueError(f"loading={loading}: expected a share of the mean power, such as 1e-3")
+    east, north, up = directions.T
+    azimuth, elevation = np.degrees([np.arctan2(east, north), np.arctan2(up, np.hypot(east, north))])
+
+    def compute(steps: Steps) -> None:
+        beams = _Beams(steps, cut, vectors, dtype)
+        if mvdr:
+            beams.adaptive(loading, keep_voltages)
+        else:
+            beams.conventional(keep_voltages)
+        cut.keep_times(steps)
+        steps.coordinate("frequency", frequencies, "Hz")
+        steps.coordinate("azimuth", Named(azimuth, ("beam",)), "degrees")
+        steps.coordinate("elevation", Named(elevation, ("beam",)), "degrees")
+
+    call = {"axes": data.axes, "integrate": cut.length, "dtype": dtype, "weight_axes": described(factors)}
+    call |= {"positions": positions, "directions": directions, "frequency": frequencies.values}
+    call |= {"mvdr": bool(mvdr), "loading": loading if mvdr else None, "keep_voltages": bool(keep_voltages)}
+    if job.carry_out(compute, **call):
+        job.outcome.summary["samples_dropped"] = cut.dropped
+        _review(job, azimuth, elevation, bool(mvdr))
+        if simulate and mvdr:
+            job.outcome.summary |= simulation.gains(job.result("coefficients"), directions)
+    return job.outcome
+
+
+@dataclass(frozen=True)
+class _Beams:
+    steps: Steps
+    cut: Integrations
+    vectors: Named
+    dtype: Any
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.cut.batch | {"beam": self.vectors.sizes["beam"]}
+
+    def conventional(self, keep_voltages: bool) -> None:
+        steps, batch, length = self.steps, list(self.cut.batch), self.cut.length
+        beams, antennas = self.vectors.values.shape[-2:]
+        sums = self.cut.weight_sums(steps, batch)
+        gain = Named(np.array(1 / antennas), ())
+        if sums:
+            repeats = (antennas / sums.sizes["antenna"]) ** 2
+
+            def inverse_gain(block: Block) -> Array:
+                squared = sums.read(sums.axes, block).sum(axis=(-2, -1), dtype=float) * repeats / length
+                return np.where(squared > 0, squared, np.nan) ** -0.5
+
+            gain = steps.derive("work/gain", sums.others(*BASELINE), float, inverse_gain, 0, 8 * antennas**2)
+
+        if antennas * (length / 2 + beams + _STORING) < beams * length:
+            self._power(self._quadratic(self.vectors, self._covariance("work/covariance")), gain, 1)
+        else:
+            raw = self._apply("work/power", self.vectors, 1, reduce="power", integrate=length)
+            self._power(Named(raw.values[..., 0], raw.axes[:-1]), gain, 1 / length)
+        if keep_voltages:
+            shape = (*self.sizes.values(), antennas)
+            everywhere = dcgemm.open(np.broadcast_to(np.complex64(1), shape))
+            coefficients = Named(everywhere, (*self.sizes, "antenna")).scaled(self.vectors).scaled(gain)
+            self._apply("voltages", coefficients, length)
+
+    def adaptive(self, loading: float, keep_voltages: bool) -> None:
+        steps, batch, length = self.steps, list(self.cut.batch), self.cut.length
+        beams, antennas = self.vectors.values.shape[-2:]
+        covariance, sums = self._covariance("covariance"), self.cut.weight_sums(steps, batch)
+
+        def solve(block: Block) -> Array:
+            vectors = self.vectors.read([*batch, "beam", "antenna"], block)
+            if sums:
+                mean_square = sums.read(sums.axes, block).diagonal(axis1=-2, axis2=-1) / length
+                vectors = vectors * np.sqrt(mean_square)[..., None, :]
+            return _mvdr(covariance.read(covariance.axes, block), vectors, loading)
+
+        sizes, item_bytes = self.sizes | {"antenna": antennas}, 16 * antennas * max(antennas, beams)
+        coefficients = steps.derive("coefficients", sizes, self.dtype, solve, 2, item_bytes)
+        self._power(self._quadratic(coefficients, covariance), Named(np.array(1), ()), 1)
+        if keep_voltages:
+            self._apply("voltages", coefficients, length)
+
+    def _covariance(self, name: str) -> Named:
+        cut = self.cut
+        return products(
+            self.steps, name, cut.samples, list(cut.batch), alpha=1 / cut.length, dtype=self.dtype
+        )
+
+    def _quadratic(self, coefficients: Named, covariance: Named) -> Named:
+        rows = coefficients.along(*self.sizes, "antenna").conj()
+        return self.steps.product(
+            "work/power", self.sizes, dcgemm.quadform, rows, covariance.values, dtype=self.dtype
+        )
+
+    def _apply(self, name: str, coefficients: Named, columns: int, **more: Any) -> Named:
+        rows = coefficients.along(*self.sizes, "antenna").conj()
+        x, sizes = (
+            self.cut.samples.along(*self.cut.batch, "antenna", "sample"),
+            self.sizes | {"sample": columns},
+        )
+        return self.steps.product(name, sizes, dcgemm.gemm, rows, x, dtype=self.dtype, **more)
+
+    def _power(self, raw: Named, gain: Named, scale: float) -> None:
+        def power(block: Block) -> Array:
+            # In a deep null, rounding can leave uᴴRu just below zero.
+            level: Array = np.maximum(raw.read(raw.axes, block).real, 0)
+            return level * scale * np.square(gain.read(raw.axes, block))
+
+        self.steps.derive("power", self.sizes, np.finfo(self.dtype).dtype, power)
+
+
+def _mvdr(covariance: Array, vectors: Array, loading: float) -> Array:
+    """In double precision. A dead antenna is left out: having no noise, it would get all the weight."""
+    sound = np.isfinite(covariance).all(axis=(-2, -1), keepdims=True)
+    loaded = np.where(sound, covariance, 0).astype(np.complex128)
+    diagonal = np.einsum("...ii->...i", loaded)
+    live = diagonal.real > 0
+    mean = diagonal.real.sum(axis=-1, keepdims=True) / np.maximum(live.sum(axis=-1, keepdims=True), 1)
+    diagonal += np.where(live, loading * mean, 1)
+    try:
+        np.linalg.cholesky(loaded)  # a solve alone notices only exact zeros
+    except np.linalg.LinAlgError:
+        raise InputValueError(
+            f"a covariance is singular with loading={loading:g}, as happens with fewer samples than antennas "
+            "or two antennas with one signal. Raise loading or integrate, and repeat with overwrite"
+        ) from None
+    vectors = vectors * live[..., None, :]
+    solved = np.linalg.solve(loaded, vectors.mT).mT
+    response = np.vecdot(vectors, solved).real[..., None]
+    return np.asarray(solved * (1 / np.where(response > 0, response, np.nan)))
+
+
+def _review(job: Job, azimuth: Array, elevation: Array, mvdr: bool) -> None:
+    """Of the first integration."""
+    power = job.result("power")
+    axes = *power.others("channel", "beam"), "channel", "beam"
+    step = -(-power.sizes.get("channel", 1) * len(azimuth) // (1 << 18))
+    shown = power.read(axes, (*first(axes[:-2]), slice(None, None, step))).reshape(-1, len(azimuth))
+    mean = np.ma.masked_invalid(shown).mean(axis=0).filled(np.nan)
+    if np.isfinite(mean).any():
+        beam = int(np.nanargmax(mean))
+        where = {"azimuth": round(azimuth[beam].item(), 3), "elevation": round(elevation[beam].item(), 3)}
+        job.outcome.summary["strongest"] = {"beam": beam, **where, "power": mean[beam].item()}
+    job.draw(shown, mean, step, azimuth, elevation, mvdr)
