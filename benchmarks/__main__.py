@@ -28,6 +28,7 @@ def main() -> None:
         stores,
         transposition,
         verification,
+        workflows,
     )
     from benchmarks.harness import Bench, describe_machine
 
@@ -51,6 +52,7 @@ def main() -> None:
         "correlation": instruments.correlation,
         "beams": instruments.beams,
         "quadform": instruments.quadform,
+        "workflows": workflows.workflows,
         "transpose": transposition.dense,
         "series": series.on_cores,
         "series-powers": series.powers,

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
+from dcgemm.cli import workflow
 from dcgemm.cli.views import FLAGS
 from dcgemm.errors import DcgemmError, InputError
 from dcgemm.spec.options import Options, count, integers, size_in_bytes
@@ -20,7 +21,8 @@ from dcgemm.version import __version__
 
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"
 _PRODUCTS = "gemm", "herk", "hemm", "symm", "quadform", "transpose", "series"
-_SIGNED = ("--alpha", "--beta", "--shape", "--functions", "-axes", "-slice", "-split")  # how such flags end
+# How the flags end whose values may begin with a minus.
+_SIGNED = ("--alpha", "--beta", "--shape", "--functions", "-axes", "-slice", "-split", "-width")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -72,8 +74,12 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"dcgemm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, *positionals: tuple[str, str]) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    def command(
+        name: str, summary: str, *positionals: tuple[str, str], under: Any = commands
+    ) -> argparse.ArgumentParser:
+        sub: argparse.ArgumentParser = under.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
+        )
         for positional, text in positionals:
             sub.add_argument(positional, metavar=positional.upper(), help=text)
         sub.add_argument("--json", dest="as_json", action="store_true", help="print the outcome as JSON")
@@ -167,6 +173,12 @@ def build_parser() -> argparse.ArgumentParser:
     demo = command("demo", "make two matrices, multiply them out of core, and check the result")
     demo.add_argument("--size", type=_typed(count), default=4096, metavar="N", help="default: 4096")
     _add_options(demo, "memory threads progress")
+
+    workflows = commands.add_parser("workflow", help="run a whole job: correlate, beamform, image or coils")
+    names = workflows.add_subparsers(dest="workflow", required=True, metavar="NAME")
+    for name, (summary, data, flags) in workflow.WORKFLOWS.items():
+        workflow.add_arguments(job := command(name, summary, under=names), data, flags)
+        _add_options(job, workflow.OPTIONS)
     return parser
 
 
