@@ -5,8 +5,6 @@ from functools import partial
 from typing import Any
 
 from dcgemm.errors import InputValueError
-from dcgemm.kernels.cpu import sparse as on_cpu
-from dcgemm.kernels.cuda import transposition as on_gpu
 from dcgemm.ops.lifecycle import LookForGpus
 from dcgemm.ops.operands import Input
 from dcgemm.ops.sparse import SparseOperation, Work
@@ -99,10 +97,9 @@ class CsrTransposition(SparseOperation[CsrPlan]):
         work: Work,
     ) -> None:
         form, firsts = self.output.form, dict[range, Array]()
-        sort = on_gpu.sort_by_column if plan.device == "cuda" else on_cpu.sort_by_column
         with self.output.workroom(run) as (lease, folder):
             runs = SortedRuns(lease, folder, (form.index_type, form.index_type, form.dtype), plan.page)
-            job = MergeSort(self.entries(plan), runs, sinks, sort)
+            job = MergeSort(self.entries(plan), runs, sinks, plan.device == "cuda")
             work("sort", job.sort, cut(range(plan.entries), plan.run), firsts.__setitem__)
             pages = PageIndex(firsts, plan.page)
             work("merge", job.merge, map(pages.of_entries, entries))

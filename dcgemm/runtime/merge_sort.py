@@ -3,12 +3,13 @@
 Sorting is stable throughout, so a column's entries stay in the order of their rows.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dcgemm.kernels.cpu.sparse import count
+from dcgemm.kernels.cpu.sparse import count, sort_by_column
+from dcgemm.kernels.cuda.transposition import sort_on_gpu
 from dcgemm.runtime.chore import Stop
 from dcgemm.runtime.entries import INDEX, Entries
 from dcgemm.spec.arrays import Array
@@ -28,34 +29,34 @@ class MergeSort:
     entries: Entries
     runs: SortedRuns
     sinks: Members[Sink]
-    sort_by_column: Callable[..., Sequence[Array]]
+    on_gpu: bool
 
     def sort(self, run: range, porter: Porter, stop_if_closed: Stop) -> Array:
         """Returns the first column on each of the run's pages."""
         if (pages := self.runs.find(run, porter)) is not None:
             return pages["columns"][:, 0].copy()
-        arrays: Sequence[Array] = [np.zeros(round_up(len(run), self.runs.page), t) for t in self.runs.types]
+        arrays = self._buffers("unsorted", round_up(len(run), self.runs.page), porter)
         arrays[0][len(run) :] = self.entries.matrix.shape[1]  # the last page's padding sorts after everything
         blocks = self.entries.read(run, arrays[2].dtype, porter)
         for at, (rows, columns, values) in zip(range(0, len(run), self.entries.block), blocks, strict=True):
             stop_if_closed()
             for array, block in zip(arrays, (columns, rows, values), strict=True):
                 array[at : at + len(block)] = block
-        arrays = self.sort_by_column(*arrays)
+        arrays = self._sorted(arrays, porter)
         self.runs.put(run, arrays, porter)
         return arrays[0][:: self.runs.page].copy()
 
     def merge(self, work: Merge, porter: Porter, stop_if_closed: Stop) -> None:
         """Write some of `data` and `indices`."""
         span, excerpts = work
-        shape, at = (sum(len(pages) for _, pages in excerpts), self.runs.page), 0
-        arrays = [np.empty(shape, kind) for kind in self.runs.types]
+        page, at = self.runs.page, 0
+        arrays = self._buffers("unsorted", sum(len(pages) for _, pages in excerpts) * page, porter)
         for pages in self.runs.read(excerpts, porter):
             stop_if_closed()
             for name, array in zip(FIELDS, arrays, strict=True):
-                array[at : at + len(pages)] = pages[name]
+                array.reshape(-1, page)[at : at + len(pages)] = pages[name]
             at += len(pages)
-        _, rows, values = self.sort_by_column(*(array.reshape(-1) for array in arrays))
+        _, rows, values = self._sorted(arrays, porter)
         start = span.start - self._before(excerpts)
         write_span(self.sinks.data, span, values[start:], porter)
         write_span(self.sinks.indices, span, rows[start:], porter)
@@ -71,6 +72,16 @@ class MergeSort:
             columns -= span.start - 1  # an entry counts in the pointers after its column
             count(columns.clip(0, len(span), out=columns), counts)
         write_span(self.sinks.indptr, span, counts.cumsum(), porter)
+
+    def _sorted(self, arrays: Sequence[Array], porter: Porter) -> Sequence[Array]:
+        if self.on_gpu:
+            return sort_on_gpu(arrays)
+        spare = self._buffers("spare", len(arrays[0]), porter)
+        return sort_by_column(arrays, spare, porter.buffer("places", arrays[0].shape, INDEX))
+
+    def _buffers(self, purpose: str, length: int, porter: Porter) -> Sequence[Array]:
+        fields = zip(FIELDS, self.runs.types, strict=True)
+        return [porter.buffer(f"{purpose} {name}", (length,), kind) for name, kind in fields]
 
     def _before(self, excerpts: Sequence[Excerpt]) -> int:
         return sum(pages.start for _, pages in excerpts) * self.runs.page

@@ -1,7 +1,7 @@
 """Kernels on a sparse matrix's entries, which come as three arrays: rows, columns and values."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -11,9 +11,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dcgemm.spec.arrays import Array
+from dcgemm.spec.region import ceil_div
 
 _AHEAD = 32  # entries between asking for a cache line and using it
-_ROWS_AHEAD, _LINE = 4, 64
+_ROWS_AHEAD, _LINE, _MOST_LINES = 8, 64, 17
 _MOST_DIGIT = 11  # bits: the lines that a scatter has open then stay in L2
 
 
@@ -55,14 +56,18 @@ def expand(ends: Array, first_row: int, first_entry: int, rows: Array) -> None:
 @_kernel
 def count(keys: Array, counts: Array) -> None:
     """The keys must index `counts`."""
-    for key in keys:
-        counts[np.uint64(key)] += 1
+    last = len(keys) - 1
+    for entry in range(len(keys)):
+        _prefetch(counts, keys[min(entry + _AHEAD, last)])
+        counts[np.uint64(keys[entry])] += 1
 
 
 @_kernel
 def place(keys: Array, cursors: Array, places: Array) -> None:
     """Give each entry the next place of its key. The keys must index `cursors`."""
+    last = len(keys) - 1
     for entry in range(len(keys)):
+        _prefetch(cursors, keys[min(entry + _AHEAD, last)])
         key = np.uint64(keys[entry])
         places[entry] = cursors[key]
         cursors[key] += 1
@@ -84,12 +89,14 @@ def scatter(places: Array, source: Array, target: Array) -> None:
     _scatter(places, source.view(word), target.view(word))
 
 
-def sort_by_column(columns: Array, *others: Array) -> list[Array]:
-    """A stable radix sort: a count, a scan and a scatter for each digit. It overwrites its arguments."""
-    arrays, least = [columns, *others], int(columns.min())
-    bits = (int(columns.max()) - least).bit_length()
-    width = -(-bits // -(-bits // _MOST_DIGIT)) if bits else 1
-    spare, places = [np.empty_like(array) for array in arrays], np.empty(len(columns), np.int64)
+def sort_by_column(arrays: Sequence[Array], spare: Sequence[Array], places: Array) -> Sequence[Array]:
+    """A stable radix sort by the first array: a count, a scan and a scatter for each digit.
+
+    The result is in `arrays` or in the `spare` ones. `places` is room for an int64 for each entry.
+    """
+    least = int(arrays[0].min())
+    bits = max((int(arrays[0].max()) - least).bit_length(), 1)
+    width = ceil_div(bits, ceil_div(bits, _MOST_DIGIT))
     for shift in range(0, bits, width):
         np.subtract(arrays[0], least, out=places)
         places >>= shift
@@ -104,15 +111,20 @@ def sort_by_column(columns: Array, *others: Array) -> list[Array]:
 
 @_kernel
 def _add_rows(rows: Array, columns: Array, values: Array, x: Array, y: Array, corner: Array) -> None:
-    width, last = x.shape[1], len(values) - 1
+    width, last, line = x.shape[1], len(values) - 1, _LINE // x.itemsize
+    lines = min(width // line + 1, _MOST_LINES)  # a row seldom starts with a line
+    top, left = corner[0], corner[1]
     for entry in range(len(values)):
         later = min(entry + _ROWS_AHEAD, last)
-        to, of = rows[later] - corner[0], columns[later] - corner[1]
+        to, of = rows[later] - top, columns[later] - left
         if np.uint64(to) < len(y) and np.uint64(of) < len(x):
-            for offset in range(0, min(width, 16 * _LINE // x.itemsize), _LINE // x.itemsize):
-                _prefetch(x, of * width + offset)
-                _prefetch(y, to * width + offset)
-        row, column = np.uint64(rows[entry] - corner[0]), np.uint64(columns[entry] - corner[1])
+            if rows[later] != rows[entry]:
+                for number in range(lines):
+                    _prefetch(y, to * width + number * line)
+            if columns[later] != columns[entry]:
+                for number in range(lines):
+                    _prefetch(x, of * width + number * line)
+        row, column = np.uint64(rows[entry] - top), np.uint64(columns[entry] - left)
         if row < len(y) and column < len(x):
             value = values[entry]
             for j in range(width):

@@ -79,7 +79,7 @@ def _uploaded(length: int, dtype: DType, blocks: Iterable[Array]) -> DeviceArray
     return array
 
 
-def sort_by_column(*arrays: Array) -> Sequence[Array]:
+def sort_on_gpu(arrays: Sequence[Array]) -> Sequence[Array]:
     """Columns, rows and values on the host, sorted stably in place."""
 
     def sort(columns: DeviceArray, rows: DeviceArray, values: DeviceArray) -> Sequence[DeviceArray]:
