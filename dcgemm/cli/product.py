@@ -5,6 +5,7 @@ from typing import Any
 import dcgemm
 from dcgemm.cli.printing import show
 from dcgemm.cli.views import with_views
+from dcgemm.ops.result import shape_and_type
 
 
 def run(operation: str, out: str, as_json: bool, **arguments: Any) -> None:
@@ -15,5 +16,5 @@ def run(operation: str, out: str, as_json: bool, **arguments: Any) -> None:
         show(
             as_json,
             result.report.to_dict(),
-            f"{out}: {result.array.shape} {result.array.dtype} in {result.report}",
+            f"{out}: {shape_and_type(result.array)} in {result.report}",
         )
