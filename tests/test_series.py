@@ -21,7 +21,7 @@ EXACT["cis"] = lambda z: np.exp(1j * z)
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda":
-        gpu(with_kernels=True)
+        gpu()
     return request.param
 
 
@@ -205,4 +205,6 @@ def test_the_command(tmp_path, out, capsys):
 @pytest.mark.parametrize(("x", "table"), [("f4", "f4"), ("c8", "f4"), ("c16", "c16")])
 def test_the_gpus_kernel_compiles(x, table):
     pytest.importorskip("cupy", reason="needs CuPy, but no GPU")
-    assert compiler.cubin("polynomials.cu", **constants(np.dtype(x), np.dtype(table))).startswith(b"\x7fELF")
+    assert compiler.cubin("polynomials.cu", "90", **constants(np.dtype(x), np.dtype(table))).startswith(
+        b"\x7fELF"
+    )

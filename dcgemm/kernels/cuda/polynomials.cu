@@ -3,22 +3,20 @@
 // A thread holds 16 bytes of x, builds their powers in registers, and adds each to the sums of ROWS rows.
 // Tensor cores would not help: with a few dozen terms, storing the sums takes longer than computing them.
 
-#if REAL_BYTES == 4
-using Real = float;
-#else
-using Real = double;
-#endif
-constexpr int LANES = 16 / REAL_BYTES;
+#include "number.cuh"
+
+constexpr bool COMPLEX_X = PARTS == 2;
+constexpr int LANES = 16 / sizeof(REAL);
 
 struct alignas(16) Vector {
-    Real lane[LANES];
+    REAL lane[LANES];
 };
 
 __device__ inline Vector times(const Vector& a, const Vector& b) {
     Vector c;
 #pragma unroll
     for (int i = 0; i < LANES; i += 2) {
-        const Real ar = a.lane[i], ai = a.lane[i + 1], br = b.lane[i], bi = b.lane[i + 1];
+        const REAL ar = a.lane[i], ai = a.lane[i + 1], br = b.lane[i], bi = b.lane[i + 1];
         c.lane[i] = COMPLEX_X ? ar * br - ai * bi : ar * br;
         c.lane[i + 1] = COMPLEX_X ? ar * bi + ai * br : ai * bi;
     }
@@ -43,7 +41,7 @@ polynomials(const Vector* table, int terms, const Vector* x, i64 length, Vector*
     extern __shared__ Vector group[];
     for (int i = threadIdx.x; i < terms * TERM; i += THREADS) group[i] = table[blockIdx.y * terms * TERM + i];
     __syncthreads();
-    const i64 at = i64(blockIdx.x) * THREADS + threadIdx.x;
+    const i64 at = thread_number();
     if (at >= length) return;
 
     const Vector argument = x[at];

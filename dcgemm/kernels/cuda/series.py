@@ -24,11 +24,10 @@ _MULTIPLY_ADD_RATE = 1.5e11  # of a multiprocessor, in single precision
 _MEMORY_RATE, _LINK_RATE, _LAUNCH_SECONDS = 2e12, 45e9, 3e-4
 
 
-def constants(x_type: DType, table_type: DType) -> dict[str, int]:
+def constants(x_type: DType, table_type: DType) -> dict[str, int | str]:
     """What polynomials.cu leaves to this file."""
-    kinds = {"COMPLEX_X": x_type.kind == "c", "COMPLEX_TABLE": table_type.kind == "c"}
-    # layout.cuh, which precedes every source, wants a TILE.
-    return {"ROWS": _ROWS, "THREADS": _THREADS, "REAL_BYTES": np.finfo(x_type).bits // 8, "TILE": 1, **kinds}
+    sizes = {"ROWS": _ROWS, "THREADS": _THREADS, "COMPLEX_TABLE": int(table_type.kind == "c")}
+    return compiler.number(x_type) | sizes
 
 
 @functools.cache
