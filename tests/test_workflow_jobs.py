@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from dcgemm.workflows import beamform, coils, correlate, image, named, steps
 
 from dcgemm.cli.main import main
-from dcgemm.workflows import beamform, coils, correlate, image, named, steps
 from tests.mishaps import assert_does_not_open, before_writes, cut_off
 from tests.oracle import raises, snapshot
 from tests.signals import ANTENNAS, CHANNELS, POSITIONS, TIMES, assert_close, noise, pairs

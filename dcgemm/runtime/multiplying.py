@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 
-from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.plan.assignment import Share
 from dcgemm.plan.memory import PRODUCTS_QUEUED, STEPS_IN_FLIGHT, chains
 from dcgemm.plan.planner import Plan
@@ -33,7 +32,7 @@ class Multiplying(Phase[Share | Fold]):
             self._follow_up(share)
 
     def _needs_of(self, plan: Plan, job: Job) -> Needs:
-        gpu = job.backend.gpu if isinstance(job.backend, CudaBackend) else None
+        gpu = getattr(job.backend, "gpu", None)
         porters = {"pad": plan.tiling.readers, "combine": plan.tiling.writers}
         return Needs(
             plan.memory,

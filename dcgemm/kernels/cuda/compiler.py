@@ -19,7 +19,9 @@ def cubin(file: str, capability: str, **constants: int | str) -> bytes:
     nvrtc, folder = cupy.cuda.nvrtc, resources.files(__package__)
     source, *headers = (folder.joinpath(name).read_bytes() for name in (file, *_HEADERS))
     architecture = "sm_90a" if capability == "90" else f"sm_{capability}"
-    definitions = (f"-D{name}={value}" for name, value in constants.items())
+    definitions = (
+        f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in constants.items()
+    )
     program = nvrtc.createProgram(source.decode(), file, headers, [name.encode() for name in _HEADERS])
     try:
         nvrtc.compileProgram(program, [f"-arch={architecture}", "-std=c++17", *definitions])

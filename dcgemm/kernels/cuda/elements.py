@@ -50,8 +50,8 @@ def conjugated(values: DeviceArray, allocate: Allocate) -> DeviceArray:
 
 def sample_constants(sample: DType) -> dict[str, int | str]:
     if coding := nibble_coding(sample):
-        return {"NIBBLES": 1, "REAL_IS_HIGH": int(coding[0]), "OFFSET": coding[1]}
-    return {"NIBBLES": 0, "FIELD": sample[0].name}
+        return {"NIBBLES": True, "REAL_IS_HIGH": coding[0], "OFFSET": coding[1]}
+    return {"NIBBLES": False, "FIELD": sample[0].name}
 
 
 @functools.cache

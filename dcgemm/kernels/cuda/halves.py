@@ -76,8 +76,8 @@ def constants(route: Route) -> dict[str, int]:
         "RING": _RING,
         "SPLIT_ROWS": _SPLIT_ROWS,
         "SPLIT_DEPTH": _SPLIT_DEPTH,
-        "FAST": int(route is Route.FAST),
-        "THREE": int(route.is_3m),
+        "FAST": route is Route.FAST,
+        "THREE": route.is_3m,
     }
 
 

@@ -16,7 +16,7 @@ from dcgemm.spec.resources import DeviceModel, Side
 # For each multiprocessor.
 _CUBLAS_RATE = 400e9
 _MEMORY_RATE = 20e9
-_STAGE_SECONDS = {Route.SPLIT: 2.35e-6, Route.FAST: 1.7e-6, Route.SPLIT_3M: 1.5e-6}
+_STAGE_SECONDS = {Route.SPLIT: 2.35e-6, Route.FAST: 1.7e-6, Route.SPLIT_3M: 1.45e-6}
 _TILE_SECONDS = 6e-6  # to fill the ring, and to store the sums
 
 _LAUNCH_SECONDS, _SPLIT_SECONDS = 40e-6, 80e-6
@@ -26,6 +26,7 @@ _STAGING_RATE, _LINK_RATE = 5e9, 45e9
 _LEAST_DEPTH = 256
 # Tiles per multiprocessor. With fewer, cuBLAS splits K, which makes it as fast and more accurate.
 _LEAST_WAVES = 1.5
+_LONGEST_INTEGER_CHAIN = 1024  # constant samples drifted by 5e-5 in 16,384 steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +107,11 @@ def _cublas_rate(dtype: DType, gpu: Gpu) -> float:
     """Where float64 has half the lanes of float32, its tensor cores make up the rest."""
     slow = np.finfo(dtype).bits == 64 and gpu.double_slowdown > 2
     return gpu.processors * _CUBLAS_RATE / (gpu.double_slowdown if slow else 1)
+
+
+def arithmetic_type(dtype: DType, depth: int, integers: bool) -> DType:
+    """cuBLAS may add all of K in one chain, in which the roundings of integers can all go one way."""
+    return np.promote_types(dtype, np.float64) if integers and depth > _LONGEST_INTEGER_CHAIN else dtype
 
 
 def choose_route(dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool, method: str = "4m") -> Route:

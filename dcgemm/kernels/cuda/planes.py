@@ -48,6 +48,7 @@ def multiply(
         return planes
 
     products = planes_like(result)
-    cublas.multiply(separated(a), separated(b), None, products, diagonal)
+    for left, right, product in zip(separated(a), separated(b), products, strict=True):
+        cublas.multiply(left, right, None, product, diagonal)  # as one batch, it would not split a long K
     old = 0 if total is None else total.data.ptr
     elements.launch(kernels["join"], result.size, products.data.ptr, old, result.data.ptr)
