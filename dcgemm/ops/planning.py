@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from dask.utils import format_bytes
 
 from dcgemm.errors import InputValueError
 from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.kernels.cpu.late import LONGEST_CHAIN, LateBackend
+from dcgemm.kernels.cpu.late import LateBackend
 from dcgemm.kernels.cpu.sweeper import CpuSweeper
 from dcgemm.kernels.cuda.backend import CudaBackend
+from dcgemm.kernels.cuda.model import arithmetic_type
 from dcgemm.kernels.cuda.reducer import CudaReducer
 from dcgemm.kernels.cuda.routes import Route
 from dcgemm.kernels.cuda.series import CudaSeriesBackend
@@ -136,9 +136,8 @@ def _on_gpus(product: Product, offers: Sequence[Offer], options: Options) -> tup
     fleet = gpu_fleet_of([offer for offer in offers if offer.gpu], options.memory, options.device_memory)
     if product.expansions:
         return CudaSeriesBackend(product.expansions, product.dtype, offers[0].target, min(kinds)), fleet
-    dtype, fast = product.dtype, options.precision == "fast"
-    if product.depth > LONGEST_CHAIN and any(holds_integers(x.for_pads[0].dtype) for x in product.factors):
-        dtype = np.result_type(dtype, np.float64)  # a GPU's long chains of floats would drift
+    integers = any(holds_integers(x.for_pads[0].dtype) for x in product.factors)
+    dtype, fast = arithmetic_type(product.dtype, product.depth, integers), options.precision == "fast"
     kind = CudaReducer if product.reduction else CudaBackend
     backend = kind.for_shape(dtype, min(kinds), product.shape, product.depth, fast, options.method)
     return backend, fleet
