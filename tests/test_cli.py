@@ -12,7 +12,7 @@ import zarr
 
 from dcgemm.cli.main import main
 from dcgemm.spec.options import Options
-from tests.mishaps import METADATA, before_writes
+from tests.mishaps import METADATA, before_writes, messages
 
 A = (np.arange(12).reshape(3, 4) + 1j).astype("complex64")
 B = (np.arange(8).reshape(2, 4) * 1j - 1).astype("complex64")
@@ -104,7 +104,7 @@ def test_a_failed_run_exits_with_1_and_no_traceback(run, tmp_path):
     command = [sys.executable, "-m", "dcgemm", "gemm", "a.zarr", "b.npy", "out", "--op-b", "T", "--json"]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert (ended.returncode, ended.stdout) == (1, "")
-    [message] = [line for line in ended.stderr.splitlines() if "watch it at" not in line]
+    [message] = messages(ended.stderr)
     assert "a: chunk c/1/0" in message
     assert json.loads(run("info out --json")[1])["finished"] is False
 

@@ -147,6 +147,24 @@ def test_operands_and_output_may_be_on_s3(s3, bucket, out):
     assert s3.gemm(f"{bucket}/a", b, out, chunks=(4, 8)).report.tasks == 0
 
 
+def test_a_slow_beat_of_the_lease_is_not_left_in_the_output(s3, out, monkeypatch):
+    monkeypatch.setattr(tenure, "BEAT", 0.05)
+    beating, sealing = threading.Event(), threading.Event()
+
+    def rule(request, _):
+        if re.search(r"^PUT .*/0\.beat$", request) and not beating.is_set():
+            beating.set()
+            sealing.wait(2)
+        elif re.search(r"^BEGIN .*/c/0/0$", request):
+            assert beating.wait(60)
+        elif re.search(r"^BEGIN .*/zarr\.json$", request):
+            sealing.set()
+
+    with s3.ruled_by(rule):
+        s3.gemm(A, B, out)
+    assert s3.objects(out).keys() == {"zarr.json", "c/0/0"}
+
+
 def test_the_doctor_tries_a_bucket_and_leaves_nothing_in_it(s3, bucket, capsys):
     flags = "--threads", "2", "--json", "--storage-options", json.dumps(s3.options)
     assert main(["doctor", bucket, *flags]) == 0

@@ -28,6 +28,7 @@ _held_here: set[str] = set()
 class Tenure:
     def __init__(self, location: Location) -> None:
         self._ended = threading.Event()
+        self._beating = threading.Lock()  # or on an object store, a slow beat could outlast its lease
         with storage_errors(f"out: opening {location}"):
             lapsed = _leases(location)
             if lapsed and not _lapses(location, max(lapsed)):
@@ -39,7 +40,7 @@ class Tenure:
     def renew(self) -> None:
         """Shut out our own tasks, which may still be running on a worker that was given up for lost."""
         old = self.lease
-        with storage_errors(f"out: writing {old.location}"):
+        with self._beating, storage_errors(f"out: writing {old.location}"):
             ours_and_losers = {n: token for n, token in _leases(old.location).items() if n <= old.number}
             old.check()
             self.lease = _claim(old.location, ours_and_losers)
@@ -53,7 +54,7 @@ class Tenure:
     def _beat(self) -> None:
         while not self._ended.wait(BEAT):
             # If the store fails, the run's own writes will say so.
-            with contextlib.suppress(StorageError), storage_errors("renewing the lease"):
+            with self._beating, contextlib.suppress(StorageError), storage_errors("renewing the lease"):
                 if (lease := self.lease).held():
                     lease.location.set(f"{lease.key}.beat", uuid.uuid4().hex.encode(), via=lease.folder)
         with contextlib.suppress(StorageError), storage_errors("giving up the lease"):  # it will lapse
