@@ -67,13 +67,13 @@ def test_samples_cross_to_the_device_unexpanded(monkeypatch):
     assert sum(crossed) == math.prod(samples.shape)
 
 
-@pytest.mark.parametrize("depth", [1024, 1025, 16_384])
+@pytest.mark.parametrize("depth", [256, 257, 16_384])
 @pytest.mark.parametrize(("dtype", "value"), [("int8", -127), ("int16", 32767), ("int16", 12345)])
 def test_constant_samples_do_not_drift_in_cublas(dtype, value, depth):
     view = dcgemm.samples(np.broadcast_to(np.array([value, value], dtype), (700, depth, 2)), "pairs")
     drift = abs(dcgemm.herk(view).array.astype(complex) / (2 * value**2 * depth) - 1).max()
     print(drift)
-    assert drift < (3e-5 if depth <= 1024 else 1e-7)
+    assert drift < (1e-5 if depth <= 256 else 1e-7)
 
 
 def test_a_correlation_reads_its_voltages_once(tmp_path, out):

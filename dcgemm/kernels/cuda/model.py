@@ -26,7 +26,7 @@ _STAGING_RATE, _LINK_RATE = 5e9, 45e9
 _LEAST_DEPTH = 256
 # Tiles per multiprocessor. With fewer, cuBLAS splits K, which makes it as fast and more accurate.
 _LEAST_WAVES = 1.5
-_LONGEST_INTEGER_CHAIN = 1024  # constant samples drifted by 5e-5 in 16,384 steps
+_LONGEST_INTEGER_CHAIN = 256  # constant samples drifted by 3e-5 in 1,024 steps
 
 
 @dataclass(frozen=True, kw_only=True)
