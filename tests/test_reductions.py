@@ -111,7 +111,7 @@ def test_quadform_is_the_diagonal(a, r):
 def test_quadform_of_a_matrix_wider_than_memory(tmp_path, out):
     pairs, r = noise((70, 1500, 2)), random((1500, 1500))
     a = dcgemm.samples(stored(tmp_path / "a", pairs, chunks=(70, 250, 2)), "pairs")
-    result = dcgemm.quadform(a, stored(tmp_path / "r", r, chunks=(250, 250)), out, memory="16MiB", threads=2)
+    result = dcgemm.quadform(a, stored(tmp_path / "r", r, chunks=(50, 1500)), out, memory="16MiB", threads=2)
     assert result.plan.to_dict()["block_depth"] < 1500
     assert_forms(result, complex_of(pairs), r)
 

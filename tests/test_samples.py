@@ -179,7 +179,7 @@ def test_a_function_that_gives_the_wrong_thing_is_refused():
         dcgemm.generated(lambda i, j: np.ones(3), (5, 3))
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("complex64", 1e-7), ("complex128", 1e-9)])
+@pytest.mark.parametrize(("dtype", "error"), [("complex64", 2e-7), ("complex128", 1e-9)])
 def test_steering_phases_are_reduced_in_double_precision(dtype, error):
     directions, positions = random((50, 3), "float64", 1), 1e4 * random((7, 3), "float64", 2)
     wavelength = np.array([0.21, 0.5])

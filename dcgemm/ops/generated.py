@@ -17,7 +17,7 @@ from dcgemm.ops.dtypes import require_numbers
 from dcgemm.ops.labels import AxisLabel
 from dcgemm.ops.operands import Input, Opener
 from dcgemm.ops.views import View, view_of
-from dcgemm.spec.arrays import Array, DType, Piece
+from dcgemm.spec.arrays import Array, DType, Piece, Reused
 from dcgemm.spec.limits import check_shape
 from dcgemm.spec.options import checked, count
 from dcgemm.spec.problem import Layout
@@ -93,10 +93,8 @@ class Generated:
 
     @property
     def layout(self) -> Layout:
-        itemsize = self.dtype.itemsize
-        return Layout(
-            self.shape, itemsize, (1,) * len(self.shape), 8e-9 / itemsize, scratch=_SCRATCH, exact=True
-        )
+        shape, ones = self.shape, (1,) * len(self.shape)
+        return Layout(shape, self.dtype.itemsize, ones, 0, 8e-9, scratch=_SCRATCH, exact=True, stored_ratio=0)
 
     def check(self) -> None:
         """There is no store."""
@@ -132,12 +130,17 @@ class Steering(sources.View):
 
     @property
     def layout(self) -> Layout:
-        given, ones = self.source.layout, (1,) * self.wavelength.ndim
-        shape, itemsize = (*self.wavelength.shape, given.shape[0], len(self.positions)), self.kind.itemsize
-        scratch = given.scratch + self._rows * given.shape[1] * 8 + _SCRATCH
-        unit = (*ones, given.unit[0], 1)
+        given, dtype, antennas = self.source.layout, self.kind, len(self.positions)
         return Layout(
-            shape, itemsize, unit, 3e-9 / itemsize, scratch=scratch, exact=True, resident=given.resident
+            (*self.wavelength.shape, given.shape[0], antennas),
+            dtype.itemsize,
+            (*[1] * self.wavelength.ndim, given.unit[0], 1),
+            given.byte_seconds,
+            unit_seconds=3e-9 * given.unit[0],
+            scratch=given.scratch + self._rows * given.shape[1] * 8 + _SCRATCH,
+            exact=True,
+            resident=given.resident,
+            stored_ratio=given.shape[1] * given.itemsize / (max(antennas, 1) * dtype.itemsize),
         )
 
     def fingerprint(self) -> str | None:
@@ -148,7 +151,7 @@ class Steering(sources.View):
         return digest(parts) if all(parts) else None
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
-        *batch, rows, columns = region
+        (*batch, rows, columns), room, for_turns = region, Reused(), Reused()
         for band in cut(rows, self._rows):
             directions = read_whole(
                 self.source, (band, range(self.positions.shape[1])), porter.beside("steering")
@@ -157,9 +160,12 @@ class Steering(sources.View):
             for part in cells(wanted, leading(shape_of(wanted), _BLOCK)):
                 *_, some, _ = within(part, wanted)
                 # Made transposed, which is the order that pads keep.
-                paths = self.positions[index(part[-1:])] @ directions[index((some,))].T
-                turns = paths * (1 / self.wavelength[index(part[:-2])])[..., np.newaxis, np.newaxis]
-                yield part, phasors(turns, self.kind).mT
+                shape = (*shape_of(part[:-2]), len(part[-1]), len(some))
+                scaled = self.positions[index(part[-1:])] / self.wavelength[index(part[:-2])][..., None, None]
+                turns = np.matmul(
+                    scaled, directions[index((some,))].T, out=for_turns.empty(shape, scaled.dtype)
+                )
+                yield part, phasors(turns, room.empty(shape, self.kind)).mT
 
     @property
     def _rows(self) -> int:
@@ -186,7 +192,8 @@ def _steering(given: Any, positions: Array, wavelength: Array, dtype: DType, ope
 
 
 def _fourier(n: int, sign: int, centre: int, dtype: DType, j: Array, k: Array) -> Array:
-    return phasors(sign * (j - centre) * (k - centre) % n / n, dtype, 1 / math.sqrt(n))
+    turns = sign * (j - centre) * (k - centre) % n / n
+    return phasors(turns, np.empty(turns.shape, dtype), 1 / math.sqrt(n))
 
 
 def _unpickled(function: bytes, *others: Any) -> Generated:

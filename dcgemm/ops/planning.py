@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dask.utils import format_bytes
@@ -13,6 +13,7 @@ from dcgemm.errors import InputValueError
 from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.kernels.cpu.late import LateBackend
 from dcgemm.kernels.cpu.sweeper import CpuSweeper
+from dcgemm.kernels.cpu.tile import standard_tile
 from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.kernels.cuda.model import arithmetic_type
 from dcgemm.kernels.cuda.reducer import CudaReducer
@@ -115,9 +116,15 @@ def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tu
     backend = CpuBackend.for_shape(
         product.dtype, target, math.prod(batch), m, n, product.depth, method=options.method
     )
+    if product.reduction and product.reduction.with_a and m > n:
+        # With rows in the lanes, the product lies in memory as the pad of A does.
+        backend = replace(
+            backend, tile=replace(standard_tile(target, product.dtype, backend.method), transposed=True)
+        )
     given = [factor.for_pads[0] for factor in product.factors]
-    # Samples that a view has widened, to weigh them, still come in chunks too large to pack twice over.
-    narrow = any(x.dtype.names or holds_integers(x.dtype) or x.layout.stored_ratio < 1 for x in given)
+    narrow = any(x.dtype.names or holds_integers(x.dtype) for x in given)
+    # Samples that a view has widened, to weigh them, come in chunks too large to pack for both sides.
+    narrow |= bool(product.uplo) and any(0 < x.layout.stored_ratio < 1 for x in given)
     if given and (narrow or product.reduction):
         return LateBackend.like(backend, [x.dtype for x in given], product.depth), fleet_of(
             offers, options.memory

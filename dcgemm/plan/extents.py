@@ -51,6 +51,13 @@ def output_chunks(problem: Problem, memory: int, large: bool = False) -> Shape:
     readers = [layout.scratch for layout in (problem.a, problem.b, problem.c) if layout]
     along = [input_chunk(problem, axis) for axis in range(len(problem.shape))]
     chunks = choose_chunks(problem.shape, problem.dtype.itemsize, memory - max(readers), along, large)
+    # A patch is whole chunks. With too many matrices in one, its pads could not span an input chunk.
+    m, n = chunks[-2:]
+    pads = sum(
+        rows * min(x.unit[-1], problem.depth) * x.itemsize for rows, x in ((m, problem.a), (n, problem.b))
+    )
+    most = max(1, memory // (8 * pads + 1), _CHUNK_BYTES_RANGE[0] // (m * n * problem.dtype.itemsize))
+    chunks = _nested(chunks, along, most * m * n)
     return (*chunks[:-2], *[min(chunks[-2:])] * 2) if problem.hermitian else chunks
 
 
@@ -64,8 +71,13 @@ def choose_chunks(
         _CHUNK_BYTES, nbytes // _MOST_CHUNKS, large * min(_LARGE_CHUNK_BYTES, nbytes // _LEAST_LARGE_CHUNKS)
     )
     target = max(least, min(wanted, most, memory // 48)) // itemsize
+    return _nested(shape, nesting, target)
+
+
+def _nested(shape: Sequence[int], nesting: Sequence[int], most: int) -> Shape:
+    """A box of at most `most` elements. Batch axes are cut first."""
     choices = [_nesting_extents(max(length, 1), unit) for length, unit in zip(shape, nesting, strict=True)]
-    while math.prod(rungs[-1] for rungs in choices) > target:
+    while math.prod(rungs[-1] for rungs in choices) > most:
         batch = [rungs for rungs in choices[:-2] if len(rungs) > 1]
         (batch[0] if batch else max(choices[-2:], key=lambda rungs: rungs[-1])).pop()
     return tuple(rungs[-1] for rungs in choices)

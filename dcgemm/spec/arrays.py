@@ -25,12 +25,35 @@ BYTE = np.dtype(np.uint8)
 COMPUTE_TYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 
 
+class Reused:
+    """Arrays in one memory, each valid until the next. In a job, malloc would map each large one anew."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, BYTE)
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        if self._memory.size < (nbytes := math.prod(shape) * dtype.itemsize):
+            self._memory = np.empty(nbytes, BYTE)
+        return np.ndarray(shape, dtype, self._memory.data)
+
+    def like(self, values: Array, dtype: DType) -> Array:
+        """With its axes in the same order in memory."""
+        order = _slowest_first(values)
+        return self.empty(tuple(values.shape[axis] for axis in order), dtype).transpose(
+            [*map(order.index, range(len(order)))]
+        )
+
+
+def _slowest_first(values: Array) -> list[int]:
+    return sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
+
+
 def strips(region: Region, values: Array, most: int) -> Iterator[Piece]:
     """A piece cut into parts of at most `most` elements, which follow its order in memory."""
     if values.size <= most:
         yield region, values
         return
-    order = np.argsort([-abs(stride) for stride in values.strides], kind="stable")
+    order = _slowest_first(values)
     *outer, run = (values.shape[axis] for axis in order)
     # A few long rows would fill no panel, and be packed one by one.
     box = leading((*outer, min(run, max(_LEAST_RUN, most // math.prod(outer)))), most)

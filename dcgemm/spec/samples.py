@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from dcgemm.spec.arrays import Array, DType
+from dcgemm.spec.arrays import Array, DType, Reused
 
 # The field's name says which part is in the high four bits, and which code stands for zero.
 _NIBBLES = {f"{order}{offset}": (order == "ri", offset) for order in ("ri", "ir") for offset in (0, 8)}
+_BYTE_PAIR = np.dtype([("re", np.int8), ("im", np.int8)])
 
 
 def pair_type(part: DType) -> DType:
@@ -49,27 +50,31 @@ def parts_of(pairs: Array) -> Array:
     return pairs[..., np.newaxis].view(pairs.dtype[0] if pairs.dtype.names else pairs.real.dtype)
 
 
-def expand(values: Array, dtype: DType) -> Array:
-    """Numbers or samples as a new array of this type, in the same order in memory."""
-    return expand_into(np.empty_like(values, dtype), values)
+def expand(values: Array, dtype: DType, room: Reused) -> Array:
+    """A copy of numbers or samples as this type, in the same order in memory."""
+    return expand_into(room.like(values, dtype), values)
 
 
 def expand_into(target: Array, values: Array) -> Array:
     if not values.dtype.names:
         target[...] = values
+    elif not (coding := nibble_coding(values.dtype)):
+        parts_of(target)[...] = parts_of(values)
+    elif target.dtype == _BYTE_PAIR:
+        _unpack(target.view("<u2"), values.view(np.uint8), *coding)
     else:
-        coding = nibble_coding(values.dtype)
-        parts_of(target)[...] = _unpacked(values.view(np.uint8), *coding) if coding else parts_of(values)
+        expand_into(target, expand(values, _BYTE_PAIR, Reused()))
     return target
 
 
-def _unpacked(codes: Array, real_is_high: bool, offset: int) -> Array:
-    """By shifts, which NumPy vectorises, and not by a table, which it does not."""
-    words = codes[..., np.newaxis].astype("<u2")
+def _unpack(words: Array, codes: Array, real_is_high: bool, offset: int) -> None:
+    """By arithmetic, which NumPy vectorises, and not by a table, which it does not."""
+    words[...] = codes
     words ^= 0 if offset else 0x88
     words *= 0x1001  # a second copy of the low bits, three nibbles up
-    words = words >> 4 if real_is_high else (words >> 12) | (words << 4)
+    words >>= 4
     words &= 0x0F0F
-    parts: Array = words.view(np.int8)
+    if not real_is_high:
+        words.byteswap(inplace=True)
+    parts = words[..., np.newaxis].view(np.int8)
     parts -= 8
-    return parts

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dcgemm.spec.arrays import Array, DType, Piece, strips
+from dcgemm.spec.arrays import Array, DType, Piece, Reused, strips
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, index, within
 from dcgemm.spec.samples import expand, holds_integers, numeric_type, parts_of
@@ -37,9 +37,10 @@ class Expanded(View):
         return in_strips(self.source.layout, self.dtype)
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        dtype, room = self.dtype, Reused()
         for piece in self.source.read(region, porter):
             for part, values in strips(*piece, STRIP):
-                numbers = expand(values, self.dtype)
+                numbers = expand(values, dtype, room)
                 yield part, np.conjugate(numbers, out=numbers) if self.conjugate else numbers
 
 
@@ -65,7 +66,7 @@ class IsZero(View):
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         for piece in self.source.read(region, porter):
-            yield from ((part, np.asarray(values == 0)) for part, values in strips(*piece, 3 * STRIP))
+            yield from ((part, np.asarray(values == 0)) for part, values in strips(*piece, STRIP))
 
 
 @dataclass(frozen=True)
@@ -133,13 +134,14 @@ class Scaled(Joint):
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         dtype, finite = self.dtype, holds_integers(self.source.dtype)
+        room, for_weights = Reused(), Reused()
         for part, values, weights in self.side_by_side(region, porter):
-            scaled = expand(values, dtype)
+            scaled = expand(values, dtype, room)
             if not finite and not weights.all():
                 np.copyto(scaled, 0, where=weights == 0)
             with np.errstate(all="ignore"):
                 if finite or weights.dtype.kind == dtype.kind or dtype.kind != "c":
-                    np.multiply(scaled, weights.astype(dtype), out=scaled)
+                    np.multiply(scaled, expand(weights, dtype, for_weights), out=scaled)
                 else:  # each part alone, since the weight's 0j times infinity would give NaN
                     np.multiply(parts := parts_of(scaled), weights[..., np.newaxis], out=parts)
             yield part, scaled

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dcgemm.spec.arrays import Array, DType, Piece, strips
+from dcgemm.spec.arrays import Array, DType, Piece, Reused, strips
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Region, index, within
 from dcgemm.spec.samples import pair_type, parts_of
@@ -28,7 +28,7 @@ class Pairs(View):
         return replace(pairs, stored_ratio=stored.stored_ratio) if stored.exact else pairs
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
-        dtype = self.dtype
+        dtype, room = self.dtype, Reused()
         for part, values in self.source.read((*region, range(2)), porter):
             if part[-1] == range(2) and values.dtype.isnative and values.strides[-1] == values.itemsize:
                 yield part[:-1], values.view(dtype)[..., 0]
@@ -36,7 +36,7 @@ class Pairs(View):
                 rest = values
                 if len(part[-1]) == 1:  # a piece of a file or of a view may end between the two
                     rest = read_whole(self.source, (*part[:-1], range(1, 2)), porter.beside("imaginary"))
-                yield from _joined(part[:-1], values[..., 0], rest[..., -1], dtype)
+                yield from _joined(part[:-1], values[..., 0], rest[..., -1], dtype, room)
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,14 @@ class Records(View):
         return in_strips(self.source.layout, self.dtype)
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
-        dtype = self.dtype
+        dtype, room = self.dtype, Reused()
         part_type = parts_of(np.empty((), dtype)).dtype
         as_they_lie = np.dtype([(self.real, part_type), (self.imaginary, part_type)])
         for part, values in self.source.read(region, porter):
             if values.dtype == as_they_lie:
                 yield part, values.view(dtype)
             else:
-                yield from _joined(part, values[self.real], values[self.imaginary], dtype)
+                yield from _joined(part, values[self.real], values[self.imaginary], dtype, room)
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,14 @@ class Parts(Joint):
         return pair_type(np.result_type(self.source.dtype, self.other.dtype))
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
+        dtype, room = self.dtype, Reused()
         for strip in self.side_by_side(region, porter):
-            yield from _joined(*strip, self.dtype)
+            yield from _joined(*strip, dtype, room)
 
 
-def _joined(region: Region, real: Array, imaginary: Array, dtype: DType) -> Iterator[Piece]:
+def _joined(region: Region, real: Array, imaginary: Array, dtype: DType, room: Reused) -> Iterator[Piece]:
     for part, values in strips(region, real, STRIP):
-        pairs = np.empty_like(values, dtype)
+        pairs = room.like(values, dtype)
         parts_of(pairs)[..., 0] = values
         parts_of(pairs)[..., 1] = imaginary[index(within(part, region))]
         yield part, pairs

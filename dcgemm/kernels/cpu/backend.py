@@ -13,7 +13,7 @@ from dcgemm.kernels.cpu.product import product_kernel
 from dcgemm.kernels.cpu.target import Target
 from dcgemm.kernels.cpu.tile import Tile, choose_tile, planes_of
 from dcgemm.kernels.protocol import Cancellation
-from dcgemm.spec.arrays import Allocate, Array, DType, Piece, flops_per_term, strips
+from dcgemm.spec.arrays import Allocate, Array, DType, Piece, Reused, flops_per_term, strips
 from dcgemm.spec.region import Region, Shape, ceil_div, index, shape_of, whole
 from dcgemm.spec.resources import KernelModel, Side
 from dcgemm.spec.samples import expand
@@ -168,9 +168,10 @@ class CpuBackend:
         return Panels(allocate(layout, np.finfo(self.dtype).dtype), width, rows, depth)
 
     def _converted(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        room = Reused()
         for region, values in pieces:
             if values.dtype == self.dtype:
                 yield region, values
                 continue
             for strip, some in strips(region, values, _CONVERTED_BYTES // self.dtype.itemsize):
-                yield strip, expand(some, self.dtype)
+                yield strip, expand(some, self.dtype, room)

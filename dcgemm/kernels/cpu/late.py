@@ -17,7 +17,7 @@ from dcgemm.kernels.cpu.backend import CpuBackend
 from dcgemm.kernels.cpu.fused import A_PANELS, DEPTH_PANEL, describe, fused_kernel
 from dcgemm.kernels.cpu.turn import copy_into
 from dcgemm.kernels.protocol import Cancellation
-from dcgemm.spec.arrays import BYTE, Allocate, Array, DType, Piece, strips
+from dcgemm.spec.arrays import BYTE, Allocate, Array, DType, Piece, Reused, strips
 from dcgemm.spec.problem import Reduction
 from dcgemm.spec.region import (
     Region,
@@ -31,14 +31,15 @@ from dcgemm.spec.region import (
     round_up,
     shape_of,
     whole,
+    within,
 )
 from dcgemm.spec.resources import KernelModel, Side
-from dcgemm.spec.samples import expand_into, narrowest
+from dcgemm.spec.samples import expand, narrowest
 
 LONGEST_CHAIN = 1 << 14  # terms that are summed in single precision
 _PART_BYTES = 1 << 20  # still in cache when it is reduced, and enough to repay its Python
 _PART_FLOPS = 1 << 32  # so that a cancellation is prompt
-_CONVERTED = 1 << 16  # elements
+_CONVERTED = 1 << 17  # elements
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class Turned:
         spans = (span if n > 1 else range(1) for span, n in zip(region, self.values.shape, strict=True))
         part: Array = self.values[index(tuple(spans))]
         return part
+
+    def numbers(self, region: Region, dtype: DType, room: Reused) -> Array:
+        """What it stands for, in some (*batch, rows, K)."""
+        values = self.within((*region[:-2], region[-1], region[-2])).mT
+        if values.dtype == dtype and not self.conjugate:
+            return values
+        values = expand(values, dtype, room)
+        return np.conjugate(values, out=values) if self.conjugate else values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +122,12 @@ class LateBackend:
     def model(self) -> LateModel:
         early, tile = self.early.model, self.early.tile
         like = {field.name: getattr(early, field.name) for field in fields(early)}
-        like |= {"name": f"{early.name}, packed late", "itemsize": self.sum_type.itemsize, "pack_rate": 3e9}
+        like |= {
+            "name": f"{early.name}, packed late",
+            "itemsize": self.sum_type.itemsize,
+            "pack_rate": 3e9,
+            "scratch": _CONVERTED * early.itemsize,
+        }
         row = early.packed_itemsize * DEPTH_PANEL
         panels = A_PANELS * tile.rows * row + max(self.early.target.cache_bytes, tile.columns * row) + 64
         held = self.held[0].itemsize, self.held[1].itemsize
@@ -127,10 +141,10 @@ class LateBackend:
     ) -> Turned:
         block = allocate((*shape[:-2], shape[-1], shape[-2]), self.held[side])
         word = f"u{block.itemsize}" if block.dtype.names else block.dtype  # NumPy copies records by field
+        room = Reused()
         for piece in pieces:
-            for region, values in [piece] if piece[1].dtype == block.dtype else strips(*piece, _CONVERTED):
-                if values.dtype != block.dtype:
-                    values = expand_into(np.empty_like(values, block.dtype), values)
+            for region, given in [piece] if piece[1].dtype == block.dtype else strips(*piece, _CONVERTED):
+                values = given if given.dtype == block.dtype else expand(given, block.dtype, room)
                 copy_into(block.mT[index(region)].view(word), values.view(word))
         return Turned(block, conjugate)
 
@@ -171,22 +185,23 @@ class LateBackend:
         *outer, n = _result_shape(a, b)
         dtype, columns = self.early.dtype, range(first_column, first_column + n)
         [groups] = reduction.groups((columns,))
-        result = allocate((*outer, len(groups)), reduction.sum_type(dtype))
+        result, for_mates, for_terms = (
+            allocate((*outer, len(groups)), reduction.sum_type(dtype)),
+            Reused(),
+            Reused(),
+        )
         result[...] = 0
         with np.errstate(all="ignore"):
             for part, values in self._parts(a, b, total, allocate, cancellation, None):
-                mates = values
-                if mate:
-                    mates = mate.within((*part[:-2], part[-1], part[-2])).mT
-                    mates = mates if mates.dtype == dtype else expand_into(np.empty_like(mates, dtype), mates)
-                    mates = mates.conj() if mate.conjugate else mates
-                for (some, places), span in groups_in(columns[index(part[-1:])[0]], reduction.length):
+                mates = mate.numbers(part, dtype, for_mates) if mate else values
+                for (some, places), span in groups_in(
+                    columns[part[-1].start : part[-1].stop], reduction.length
+                ):
                     x, y = (z[..., span].reshape(*z.shape[:-1], -1, len(places)) for z in (mates, values))
-                    sums = np.vecdot(x, y) if len(places) > 1 else (x.conj() * y)[..., 0]
-                    target = result[
-                        index((*part[:-1], range(some.start - groups.start, some.stop - groups.start)))
-                    ]
-                    target += sums if mate else sums.real
+                    sums = _dot(x, y, for_terms)
+                    result[index(part[:-1])][(..., *index(within((some,), (groups,))))] += (
+                        sums if mate else sums.real
+                    )
         return result
 
     def unpack(self, total: Array, region: Region) -> Iterator[Piece]:
@@ -241,6 +256,15 @@ class LateBackend:
             kernel(*blocks, new[stack], len(k), *band, panels)
         values = new[..., : len(rows), : len(columns)]
         return values.mT if tile.transposed else values
+
+
+def _dot(x: Array, y: Array, room: Reused) -> Array:
+    """Σ conj(x)·y along the last axis. `vecdot` is quick only on runs that are contiguous."""
+    if y.shape[-1] > 1 and y.strides[-1] == y.itemsize:
+        return np.asarray(np.vecdot(x, y))
+    terms = np.conjugate(x, out=room.like(y, y.dtype))
+    terms *= y
+    return np.asarray(terms.sum(-1) if y.shape[-1] > 1 else terms[..., 0])
 
 
 def _result_shape(a: Turned, b: Turned) -> Shape:
