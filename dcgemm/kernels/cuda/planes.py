@@ -49,6 +49,6 @@ def multiply(
 
     products = planes_like(result)
     for left, right, product in zip(separated(a), separated(b), products, strict=True):
-        cublas.multiply(left, right, None, product, diagonal)  # as one batch, it would not split a long K
+        cublas.multiply(left, right, None, product, diagonal)  # large ones are slower as one batch
     old = 0 if total is None else total.data.ptr
     elements.launch(kernels["join"], result.size, products.data.ptr, old, result.data.ptr)
