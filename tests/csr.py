@@ -23,13 +23,13 @@ def matrix(shape, entries, dtype="complex64", skew=1, seed=0):
     return scipy.sparse.csr_array((data, columns.astype("int32"), indptr.astype("int32")), shape)
 
 
-def stored_csr(path, a, chunk=1000, zarr_format=3, attributes=(), **members):
+def stored_csr(path, a, chunk=1000, zarr_format=3, attributes=(), compressors="auto", **members):
     """In AnnData's layout. `members` replace the matrix's arrays."""
     encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": a.shape}
     group = zarr.create_group(path, zarr_format=zarr_format, attributes=encoding | dict(attributes))
     for name in MEMBERS:
         values = np.asarray(members.get(name, getattr(a, name)))
-        group.create_array(name, data=values, chunks=(chunk,) * values.ndim)
+        group.create_array(name, data=values, chunks=(chunk,), compressors=compressors)
     return path
 
 
