@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from dcgemm.kernels.cpu.backend import CpuBackend
+from dcgemm.kernels.cpu.late import LateBackend
 from dcgemm.kernels.cpu.target import AVX2, AVX512, NEON, SSE2, host_target
 from dcgemm.kernels.cpu.tile import Tile, choose_tile, planes_of, standard_tile
 from dcgemm.kernels.cuda.routes import Route
@@ -47,6 +48,9 @@ BACKENDS = {
     "3m-complex64": cpu("complex64", host_target(), method="3m"),
     "3m-transposed-complex128": cpu("complex128", AVX512, Tile(6, 4, 8, transposed=True), "3m"),
 }
+for name in ("avx2-complex64", "transposed-float64", "3m-transposed-complex128"):
+    early = BACKENDS[name]
+    BACKENDS[f"late-{name}"] = LateBackend.like(early, [early.dtype] * 2, depth=1)
 
 
 ON_A_GPU = {

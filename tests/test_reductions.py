@@ -5,8 +5,10 @@ import pytest
 import zarr
 
 import dcgemm
-from tests.mishaps import assert_partly_resumed, assert_same_bits, cut_off
+from tests.mishaps import assert_partly_resumed, assert_same_bits, cut_off, values_at
 from tests.oracle import abs1, raises, random, snapshot, stored
+from tests.test_budgets import assert_within_budgets
+from tests.test_memory import pytestmark as only_on_linux
 from tests.test_views import complex_of, noise
 
 
@@ -149,3 +151,26 @@ def test_what_cannot_be_verified_or_formed_is_refused():
         dcgemm.quadform(a, a, verify=True)
     with raises(ValueError, "square"):
         dcgemm.quadform(a, a[:, :3])
+
+
+@only_on_linux
+def test_samples_are_correlated_and_beamformed_within_the_budget(tmp_path):
+    """Widened, the samples would take eight times the budget, and the beams sixteen."""
+    stored(tmp_path / "v", pairs := noise((65536, 32, 24, 2)), chunks=(1024, 32, 24, 2), compressors=None)
+    warm_up = """
+v, w = dcgemm.samples("v", "pairs"), np.ones((64, 32), "c8")
+groups = v.split(0, 4096).transpose(0, 3, 2, 1)
+beams = dcgemm.steering(np.ones((500_000, 1)), np.ones((32, 1)))
+dcgemm.herk(groups.scale(w[0, :, None]), "warm", threads=2)
+dcgemm.herk(groups, threads=2)
+dcgemm.gemm(w, v.transpose(2, 1, 0), reduce="power", integrate=4096, threads=2)
+dcgemm.quadform(beams, w[:32], threads=2)
+"""
+    calls = [
+        "herk(groups.scale(w[0, :, None]), 'vis'",
+        "gemm(w, v.transpose(2, 1, 0), 'power', reduce='power', integrate=4096",
+        "quadform(beams, w[:32], 'forms'",
+    ]
+    assert_within_budgets(tmp_path, warm_up, dict.fromkeys(calls, 48 << 20))
+    last = complex_of(pairs[-4096:, :, -1]).T
+    assert_powers(values_at(tmp_path / "power")[-1, :, -1:], np.ones((64, 32)), last, 4096)

@@ -118,6 +118,10 @@ class LateBackend:
             early, (a, b), np.result_type(early.dtype, float) if depth > LONGEST_CHAIN else early.dtype
         )
 
+    @property
+    def dtype(self) -> DType:
+        return self.early.dtype
+
     @functools.cached_property
     def model(self) -> LateModel:
         early, tile = self.early.model, self.early.tile
@@ -134,7 +138,7 @@ class LateBackend:
         return LateModel(**like, held=held, arithmetic_itemsize=early.itemsize, panel_bytes=panels)
 
     def prepare(self) -> None:
-        fused_kernel(self.early.tile, self.early.dtype, self.early.planes)
+        fused_kernel(self.early.tile, self.dtype, self.early.planes)
 
     def pack(
         self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
@@ -183,7 +187,7 @@ class LateBackend:
         counts: Counter[str] | None = None,
     ) -> Array:
         *outer, n = _result_shape(a, b)
-        dtype, columns = self.early.dtype, range(first_column, first_column + n)
+        dtype, columns = self.dtype, range(first_column, first_column + n)
         [groups] = reduction.groups((columns,))
         result, for_mates, for_terms = (
             allocate((*outer, len(groups)), reduction.sum_type(dtype)),
@@ -222,7 +226,7 @@ class LateBackend:
         padded = (*extents[:-2], *map(round_up, extents[-2:], tile.shape))
         panels, terms = (
             allocate((self.model.panel_bytes,), BYTE),
-            allocate((math.prod(padded),), self.early.dtype),
+            allocate((math.prod(padded),), self.dtype),
         )
         sums = allocate(extents, self.sum_type) if total is not None or depth > LONGEST_CHAIN else None
         for part in cells(whole(shape), extents):
@@ -250,7 +254,7 @@ class LateBackend:
         left, right = a.within((*batch, k, rows)), b.within((*batch, k, columns))
         if len(batch) > 1:
             left, right = (np.broadcast_to(x, shape[:-2] + x.shape[-2:]) for x in (left, right))
-        kernel = fused_kernel(tile, self.early.dtype, self.early.planes)
+        kernel = fused_kernel(tile, self.dtype, self.early.planes)
         for stack in stacks(shape[:-2]):
             blocks = describe(left[stack], a.conjugate), describe(right[stack], b.conjugate)
             kernel(*blocks, new[stack], len(k), *band, panels)

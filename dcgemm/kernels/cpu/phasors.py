@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -20,7 +21,7 @@ def phasors(turns: Array, result: Array, modulus: float = 1) -> Array:
 @functools.cache
 def _kernel(bits: int) -> Kernel:
     """NumPy has no vector sine for doubles, and would make five passes over singles."""
-    real = np.float32 if bits == 32 else np.float64
+    real: Any = np.float32 if bits == 32 else np.float64
     last = 10 if bits == 32 else 18  # the Taylor term that is below the rounding error at π/4
     cosines = tuple(real((-1) ** (n // 2) / math.factorial(n)) for n in range(last, -1, -2))
     sines = tuple(real((-1) ** (n // 2) / math.factorial(n)) for n in range(last + 1, 0, -2))
