@@ -86,10 +86,9 @@ def _race_herk(bench: Bench, case: Case) -> dict[str, float]:
         return ours(backend, a, elements.conjugated(a, cupy.empty).mT, diagonal)
 
     def theirs() -> None:
+        """By columns, it is the upper triangle (1) of AᴴA (2)."""
         for matrix, result in zip(a.reshape(-1, n, k), out.reshape(-1, n, n), strict=True):
-            _cublas(
-                f"{_PREFIXES[case.dtype]}herk_v2", 1, 2, n, k, one, matrix, k, zero, result, n
-            )  # upper, of AᴴA, by columns
+            _cublas(f"{_PREFIXES[case.dtype]}herk_v2", 1, 2, n, k, one, matrix, k, zero, result, n)
 
     theirs()
     assert errors(cupy.tril(product(0)), out)[0] < 1e-3  # cuBLAS's own error is over 1e-4 with a long K
@@ -110,11 +109,8 @@ def _race_hemv(bench: Bench, name: str, dtype: str, side: int) -> dict[str, floa
     n, conjugate = 16 * side, name == "hemv"
     a, x = noise((n, n), dtype, 0), cupy.ascontiguousarray(noise((8, n), dtype, 1))
     a = cupy.asfortranarray(a + (a.conj().T if conjugate else a.T))
-    tray, y, (zero, one) = (
-        symmetric.Tray(a.nbytes + (1 << 20), a.dtype, cupy.empty),
-        0 * x,
-        np.eye(2, dtype=dtype)[1, :, None],
-    )
+    tray, y = symmetric.Tray(a.nbytes + (1 << 20), a.dtype, cupy.empty), cupy.empty_like(x)
+    zero, one = (np.array(scalar, dtype) for scalar in (0, 1))
     cupy.cuda.Device().synchronize()
     with borrowed_lane() as lane:
         for rows, columns in cells(whole(a.shape), (side, side)):

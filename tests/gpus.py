@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+import dcgemm
 from dcgemm.kernels.cuda.backend import CudaBackend
 from dcgemm.kernels.cuda.gpu import NoGpuError, find_gpu
 from dcgemm.kernels.cuda.model import CudaModel
@@ -28,6 +29,14 @@ def gpu(with_kernels=False):
     if with_kernels and not _found().has_kernels:
         pytest.skip(f"needs a Hopper GPU, not {_found().name}")
     return _found()
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu(monkeypatch):
+    """Makes "cuda" the default device of every product, in a module that imports it."""
+    gpu()
+    for name in ("gemm", "herk", "hemm", "symm", "quadform", "operator"):
+        monkeypatch.setattr(dcgemm, name, functools.partial(getattr(dcgemm, name), device="cuda"))
 
 
 class EagerModel(CudaModel):

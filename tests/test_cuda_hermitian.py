@@ -12,21 +12,16 @@ from dcgemm.kernels.cuda.routes import Route
 from dcgemm.spec.resources import Side
 from tests import test_hemm, test_herk
 from tests.clusters import started
-from tests.gpus import cuda, gpu
+from tests.gpus import cuda, gpu, has_gpu, on_the_gpu  # noqa: F401
 from tests.mishaps import assert_partly_resumed, assert_same_bits, cut_off
 from tests.oracle import TYPES, assert_product, mirrored, random, stored
 from tests.test_docs import tables
-from tests.test_hemm import check, one_triangle, stored_triangle
+from tests.test_hemm import check, one_triangle
 from tests.test_herk import assert_herk
 from tests.test_kernels import multiply, operands, pack, result_of, unpack
 
-
-@pytest.fixture(autouse=True)
-def _on_the_gpu(monkeypatch):
-    gpu()
-    for name in ("herk", "hemm", "symm", "operator"):
-        monkeypatch.setattr(dcgemm, name, partial(getattr(dcgemm, name), device="cuda"))
-
+large = test_hemm.large
+pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")  # before `large` is made
 
 test_the_blas_sweep_of_herk = test_herk.test_the_reference_blas_sweep
 test_the_blas_sweep_of_hemm = test_hemm.test_the_reference_blas_sweep
@@ -112,14 +107,6 @@ def test_in_a_pass_nan_and_infinity_reach_only_the_elements_that_depend_on_them(
 def test_a_pass_keeps_subnormal_sums():
     a, x = np.full((1024, 1024), 2.0**-145, "float32"), np.ones(1024, "float32")
     np.testing.assert_array_equal(dcgemm.symm(a, x).array, np.float32(2.0**-135))
-
-
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    gpu()
-    path, a = tmp_path_factory.mktemp("large") / "a", random((4096, 4096))
-    stored_triangle(path, a, "L", chunks=(256, 256))
-    return path, a, random((4096, 2), seed=1)
 
 
 def test_a_pass_that_is_cut_off_on_the_cores_resumes_on_the_gpu(tmp_path, large):

@@ -12,20 +12,12 @@ from dcgemm.kernels.cuda.routes import Route
 from dcgemm.spec.resources import Side
 from dcgemm.spec.samples import nibble_type, pair_type
 from tests import test_reductions, test_samples
-from tests.gpus import cuda, gpu
+from tests.gpus import cuda, on_the_gpu  # noqa: F401
 from tests.mishaps import assert_partly_resumed, assert_same_bits, cut_off
 from tests.oracle import assert_product, mirrored, random, stored
 from tests.test_kernels import pack
 from tests.test_reductions import assert_forms, assert_powers
 from tests.test_views import complex_of, noise
-
-
-@pytest.fixture(autouse=True)
-def _on_the_gpu(monkeypatch):
-    gpu()
-    for name in ("gemm", "herk", "hemm", "quadform"):
-        monkeypatch.setattr(dcgemm, name, partial(getattr(dcgemm, name), device="cuda"))
-
 
 test_every_byte_of_four_bit_samples = test_samples.test_every_byte_of_four_bit_samples
 test_pairs_multiply = test_samples.test_pairs_multiply

@@ -166,15 +166,13 @@ class CudaBackend:
         if a.split and b.split and self.model.suits_tensor_cores(shape, a.values.shape[-1]):
             fell_back = not halves.can_multiply(a.split, b.split)
             if not fell_back:
-                return DeviceSum(new), partial(
-                    halves.multiply, a.split, b.split, old, new, self.route, diagonal
-                )
+                halved = a.split, b.split, old, new, self.route, diagonal
+                return DeviceSum(new), partial(halves.multiply, *halved)
         arguments = a.values, b.values, old, new, diagonal
         if not self.route.is_3m:
             return DeviceSum(new, fell_back), partial(cublas.multiply, *arguments)
-        room = allocate(
-            (planes.room_needed(a.values.size, b.values.size, new.size),), np.finfo(self.dtype).dtype
-        )
+        reals = planes.room_needed(a.values.size, b.values.size, new.size)
+        room = allocate((reals,), np.finfo(self.dtype).dtype)
         return DeviceSum(new, fell_back), partial(planes.multiply, *arguments, room)
 
 

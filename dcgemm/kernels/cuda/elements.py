@@ -62,10 +62,5 @@ def _expand(sample: DType, dtype: DType, rank: int) -> Any:
 
 def expand(samples: Array, target: DeviceArray, conjugate: bool) -> None:
     """The samples are dense, and pinned. The target may have any strides."""
-    arguments = (
-        samples.ctypes.data,
-        target.data.ptr,
-        box(target),
-        np.bool_(conjugate),
-    )
-    launch(_expand(samples.dtype, target.dtype, target.ndim), target.size, *arguments)
+    kernel = _expand(samples.dtype, target.dtype, target.ndim)
+    launch(kernel, target.size, samples.ctypes.data, target.data.ptr, box(target), np.bool_(conjugate))

@@ -50,16 +50,15 @@ class CudaReducer(CudaBackend):
         [groups] = reduction.groups((range(first_column, first_column + columns),))
         result = np.empty((*product.shape[:-1], len(groups)), reduction.sum_type(self.dtype))
         sums: DeviceArray = allocate(result.shape, result.dtype)
-        lanes = min(_WARP, 1 << min(reduction.length, columns).bit_length() - 1)
+        kernel, longest = _kernel(self.dtype, sums.dtype), min(reduction.length, columns, _WARP)
+        lanes = 1 << (longest.bit_length() - 1)
         sizes = rows, columns, len(groups), reduction.length, first_column % reduction.length, lanes
         with borrowed_lane() as lane, lane.stream:
             for stack in stacks(product.shape[:-2]):
                 target = sums[stack]
                 arrays = _described(product[stack]), _described(mates[stack]), target.data.ptr
                 between = target.strides[0] // target.itemsize
-                elements.launch(
-                    _kernel(self.dtype, sums.dtype), target.size * lanes, *arrays, between, *sizes
-                )
+                elements.launch(kernel, target.size * lanes, *arrays, between, *sizes)
             for region, values in lane.download(sums):
                 result[index(region)] = values
         return result

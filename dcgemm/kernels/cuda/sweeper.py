@@ -19,7 +19,7 @@ _LARGEST_PIECE = 2 << 20  # elements
 
 @dataclass(frozen=True)
 class CudaSweeper(CudaBackend):
-    """Its fields and methods are those of `CpuSweeper`."""
+    """`CpuSweeper` says what its fields and methods mean."""
 
     side: Side
     lower: bool
@@ -39,10 +39,9 @@ class CudaSweeper(CudaBackend):
         self, pieces: Iterable[Piece], vectors: DeviceBlock, allocate: Allocate, counts: Counter[str]
     ) -> DeviceSum:
         *batch, count, length = vectors.values.shape
-        x, first = vectors.values[(0,) * len(batch)], (0,) * len(batch)
-        y: DeviceArray = allocate(
-            (*batch, length, count) if self.side is Side.A else (*batch, count, length), self.dtype
-        )
+        first, on_left = (0,) * len(batch), self.side is Side.A
+        x = vectors.values[first]
+        y: DeviceArray = allocate((*batch, length, count) if on_left else (*batch, count, length), self.dtype)
         tray = symmetric.Tray(symmetric.tray_bytes(_LARGEST_PIECE), self.dtype, allocate)
         with borrowed_lane() as lane, lane.stream:
             sums = symmetric.new_sums(x, allocate)
@@ -63,5 +62,5 @@ class CudaSweeper(CudaBackend):
                     while not tray.put(lane, *corner, values[first][index(part)]):
                         empty_tray()
             empty_tray()
-            symmetric.round_sums(sums, y[first].T if self.side is Side.A else y[first])
+            symmetric.round_sums(sums, y[first].T if on_left else y[first])
         return DeviceSum(y)
