@@ -15,6 +15,7 @@ from zarr.codecs import Crc32cCodec
 import dcgemm
 from benchmarks.cases import Case
 from benchmarks.harness import Bench, Operands, heading, row
+from dcgemm.spec.region import Region, Shape, cells, index, whole
 
 
 def _cases(shrink: int) -> list[Case]:
@@ -33,12 +34,26 @@ def copy_files(operands: Operands) -> None:
         shutil.copytree(operands.a, operands.out, copy_function=partial(pool.submit, shutil.copyfile))
 
 
+def _target(operands: Operands, shape: Shape, chunks: Shape) -> Any:
+    dtype = operands.case.dtype
+    return zarr.create_array(operands.out, shape=shape, chunks=chunks, dtype=dtype, compressors=Crc32cCodec())
+
+
+def copy_array(operands: Operands) -> None:
+    """By Zarr, a chunk to a thread, into our output's codec."""
+    source = zarr.open_array(operands.a, mode="r")
+    target = _target(operands, source.shape, source.chunks).with_config({"write_empty_chunks": True})
+
+    def copy(chunk: Region) -> None:
+        target[index(chunk)] = source[index(chunk)]
+
+    with ThreadPoolExecutor(CPU_COUNT) as pool:
+        list(pool.map(copy, cells(whole(source.shape), source.chunks)))
+
+
 def dask_array(operands: Operands) -> Any:
-    case = operands.case
-    target = zarr.create_array(
-        operands.out, shape=case.a[::-1], chunks=case.b, dtype=case.dtype, compressors=Crc32cCodec()
-    )
-    da.from_zarr(operands.a).T.rechunk(case.b).store(target, lock=False, scheduler="threads")
+    target = _target(operands, operands.case.a[::-1], operands.case.b)
+    da.from_zarr(operands.a).T.rechunk(target.chunks).store(target, lock=False, scheduler="threads")
     return target
 
 
@@ -49,16 +64,26 @@ def _check(operands: Operands, result: Any) -> None:
 
 
 def dense(bench: Bench) -> None:
-    heading("chunks", "passes", "copy, s", "dask.array, s", "dcgemm, s", "÷ copy", "× dask.array")
+    heading(
+        "seconds", "passes", "files", "array", "dask.array", "dcgemm", "÷ files", "÷ array", "× dask.array"
+    )
     dcgemm.transpose(np.ones((256, 256), np.complex64))  # compiles the kernel
     for case in replace(bench, shrink=1).cases(_cases(bench.shrink)):
         operands = bench.stored(case)
         ours = partial(dcgemm.transpose, operands.a, operands.out, chunks=case.b, memory=case.memory)
         contenders = {
-            "copy": partial(copy_files, operands),
+            "files": partial(copy_files, operands),
+            "array": partial(copy_array, operands),
             "dask": partial(dask_array, operands),
             "ours": partial(ours, progress=False),
         }
         passes = ours(dry_run=True).plan.to_dict()["passes"]
         t = bench.race(contenders, partial(_check, operands))
-        row(case.name, passes, *t.values(), t["ours"] / t["copy"], t["dask"] / t["ours"])
+        row(
+            case.name,
+            passes,
+            *t.values(),
+            t["ours"] / t["files"],
+            t["ours"] / t["array"],
+            t["dask"] / t["ours"],
+        )
