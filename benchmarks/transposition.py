@@ -65,7 +65,7 @@ def _check(operands: Operands, result: Any) -> None:
 
 def dense(bench: Bench) -> None:
     heading(
-        "seconds", "passes", "files", "array", "dask.array", "dcgemm", "÷ files", "÷ array", "× dask.array"
+        "seconds", "passes", "files", "array", "dcgemm", "dask.array", "÷ files", "÷ array", "× dask.array"
     )
     dcgemm.transpose(np.ones((256, 256), np.complex64))  # compiles the kernel
     for case in replace(bench, shrink=1).cases(_cases(bench.shrink)):
@@ -74,11 +74,11 @@ def dense(bench: Bench) -> None:
         contenders = {
             "files": partial(copy_files, operands),
             "array": partial(copy_array, operands),
-            "dask": partial(dask_array, operands),
             "ours": partial(ours, progress=False),
         }
         passes = ours(dry_run=True).plan.to_dict()["passes"]
         t = bench.race(contenders, partial(_check, operands))
+        t |= bench.race({"dask": partial(dask_array, operands)}, partial(_check, operands), repeats=1)
         row(
             case.name,
             passes,
