@@ -16,14 +16,23 @@ from tests.oracle import assert_product
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def test_the_readmes_examples_run(tmp_path):
-    usage = (ROOT / "README.md").read_text().split("\n## Use\n")[1].split("\n## ")[0]
-    examples = re.findall(r"```(python|sh)\n(.*?)```", usage, re.DOTALL)
+def run_examples(text, folder):
+    examples = re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL)
     assert {language for language, _ in examples} == {"python", "sh"}
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, code in examples:
         shell = [sys.executable, "-c"] if language == "python" else ["sh", "-ec"]
-        subprocess.run([*shell, code], cwd=tmp_path, env=environment, check=True)
+        subprocess.run([*shell, code], cwd=folder, env=environment, check=True)
+
+
+def test_the_examples_of_views_run(tmp_path):
+    run_examples((ROOT / "docs/views.md").read_text(), tmp_path)
+    first, second = (zarr.open_array(tmp_path / name)[...] for name in ("vis.zarr/vis", "vis2.zarr"))
+    np.testing.assert_array_equal(first, second)
+
+
+def test_the_readmes_examples_run(tmp_path):
+    run_examples((ROOT / "README.md").read_text().split("\n## Use\n")[1].split("\n## ")[0], tmp_path)
     a = np.load(tmp_path / "A.npy")
     assert_product(zarr.open_array(tmp_path / "C.zarr")[:9], a[:9], a, op_b="C")
     assert_product(zarr.open_array(tmp_path / "D.zarr")[:9], a[:9], a, op_b="C", alpha=0.7 - 0.9j)
