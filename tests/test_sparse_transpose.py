@@ -2,6 +2,7 @@
 
 import json
 
+import fastcrc
 import numpy as np
 import pytest
 import scipy.sparse
@@ -207,6 +208,20 @@ def test_resume_keeps_sorted_runs_and_chunks_but_not_damaged_ones(large, out, me
     assert_transpose(result, large[0])
     assert result.report.blocks_resumed
     assert (len(sorted_anew) == 1) == (memory == TIGHT["memory"])
+
+
+def test_a_sorted_run_of_format_1_is_believed(large, out):
+    """One that is made by hand, as docs/formats.md describes it, with other values than the operand's."""
+    with cut_off(r"/data/c/"):
+        staged(large[1], out)
+    for file in out.glob(".dcgemm/*/sorted-1/*"):
+        page = int(file.name.partition("_")[2])
+        fields = [("columns", "<i4", page), ("rows", "<i4", page), ("values", "<c16", page), ("crc", "<u4")]
+        pages = np.fromfile(file, fields)
+        pages["values"] = pages["values"].conj()
+        pages["crc"] = [fastcrc.crc32.iscsi(each.tobytes()[:-4]) for each in pages]
+        pages.tofile(file)
+    assert_transpose(staged(large[1], out), large[0], conjugate=True)
 
 
 def test_an_operand_that_changes_is_noticed(out):

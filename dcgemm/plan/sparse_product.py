@@ -123,9 +123,7 @@ def _cuts(problem: SparseProblem, out: Layout, fleet: Fleet) -> Iterator[_Cut]:
         small = direct and not problem.transposed
         wanted = min(_slots(fleet, at_once) * (4 if small else 1), terms // _LEAST_TERMS)
         shares = ceil_div(max(wanted, terms // _MOST_TERMS, 1), max(panels, 1))
-        for depth in (
-            [0] if direct else sorted({min(all_of_k, int(fit * part)) for part in _DEPTH_SHARES})[::-1]
-        ):
+        for depth in [0] if direct else [min(all_of_k, int(fit * part)) for part in _DEPTH_SHARES]:
             tallest = round_up(max(_STRIP_BYTES // row_bytes if small else rows, 1), unit)
             height = min(tallest, (fit - depth) // unit * unit)
             if height >= min(max(rows, 1), _LEAST_ROWS) and (direct or depth >= min(all_of_k, _LEAST_ROWS)):
@@ -137,15 +135,11 @@ def _plan(
     problem: SparseProblem, out: Layout, chunks: Shape, fleet: Fleet, way: _Cut
 ) -> SparseProductPlan | None:
     (*others, _), all_of_k, entries = problem.shape, problem.dense.shape[-1], problem.slabs.entries
-    bands, strip = (
-        tuple(_bands(problem, way, out.unit[-1])),
-        round_up(max(_STRIP_BYTES // way.row_bytes, 1), out.unit[-1]),
-    )
+    bands = tuple(_bands(problem, way, out.unit[-1]))
+    strip = round_up(max(_STRIP_BYTES // way.row_bytes, 1), out.unit[-1])
     shared = [(rows, spans) for rows, spans in bands if len(spans) > 1]
-    partial = (
-        sum(len(rows) * len(spans) for rows, spans in shared) * math.prod(others) * problem.dtype.itemsize
-    )
-    held = problem.held + partial * out.exact
+    partial = sum(len(rows) * len(spans) for rows, spans in shared) * math.prod(others)
+    held = problem.held + (partial * problem.dtype.itemsize if out.exact else 0)
     scratch = way.fixed + (max((len(rows) for rows, _ in bands), default=0) + way.depth) * way.row_bytes
     if scratch > room(fleet, held, way.at_once):
         return None

@@ -63,9 +63,7 @@ def plan_csr_transposition(problem: CsrProblem, fleet: Fleet) -> CsrPlan:
         return next(filter(None, plans), None)
 
     in_memory = problem.out(problem.chunks(fleet.memory)).exact
-    cause = (
-        "without `out` the result counts too" if in_memory else "the sorted runs would be too many to merge"
-    )
+    cause = "without `out` the result counts too" if in_memory else "the chunks and sorted runs do not fit"
     return within_budget(attempt, fleet, cause)
 
 

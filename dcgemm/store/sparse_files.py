@@ -56,17 +56,14 @@ def _read_npz(file: str, memory: int | None) -> Any:
 
 
 def _read_matrix_market(file: str, memory: int | None) -> Any:
-    scipy_io = scipy_module("io", file)
-    with _OPENERS.get(Path(file).suffix.lower(), open)(
-        file, "rt", encoding="utf-8-sig", errors="replace"
-    ) as text:
+    scipy_io, opener = scipy_module("io", file), _OPENERS.get(Path(file).suffix.lower(), open)
+    with opener(file, "rt", encoding="utf-8-sig", errors="replace") as text:
         content = (text.read(memory // _COPIES + 1 if memory else -1) + "\n").encode()
     _check_fits(file, len(content), memory)
     header = match[0] if (match := _HEADER.match(content)) else content
     height, width, entries, layout, field, symmetry = scipy_io.mminfo(io.BytesIO(header))
-    body = _checked(
-        content[len(header) :], [_INTEGER] * 2 * (layout != "array") + _VALUES.get(field, [_REAL]), header
-    )
+    position = [] if layout == "array" else [_INTEGER, _INTEGER]
+    body = _checked(content[len(header) :], position + _VALUES.get(field, [_REAL]), header)
     del content, match
     if entries > 2 * len(body):
         raise ValueError(f"it is too short for its {entries:,} entries")
