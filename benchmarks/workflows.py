@@ -30,13 +30,8 @@ def workflows(bench: Bench) -> None:
     phases = np.multiply.outer(first + width * np.arange(64), toward(np.radians(azimuth), 0) @ positions.T)
     steering = np.exp(2j * np.pi * phases / SPEED_OF_LIGHT).astype(np.complex64)
 
-    common = {
-        "integrate": length,
-        "frequency": first,
-        "channel_width": width,
-        "memory": _MEMORY,
-        "progress": False,
-    }
+    common = {"integrate": length, "frequency": first, "channel_width": width}
+    common |= {"memory": _MEMORY, "progress": False}
     beams = partial(
         beamform.run, positions=positions, directions=np.column_stack([azimuth, 0 * azimuth]), **common
     )
@@ -86,7 +81,7 @@ def _mvdr(steering: Any, x: Any) -> Any:
         u /= np.vecdot(steering.mT, u, axis=-2)[..., None, :]
         return np.vecdot(u, r @ u, axis=-2).real
 
-    r = _covariance(x)
+    r = _covariance(x).rechunk({1: -1})
     return r.map_blocks(power, drop_axis=3, chunks=(*r.chunks[:2], len(steering[0])), dtype=np.float32)
 
 

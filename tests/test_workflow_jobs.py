@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray
 import zarr
-from dcgemm.workflows import beamform, coils, correlate, image, named, steps
 
 from dcgemm.cli.main import main
+from dcgemm.workflows import beamform, coils, correlate, image, named, steps
 from tests.mishaps import assert_does_not_open, before_writes, cut_off
 from tests.oracle import raises, snapshot
 from tests.signals import ANTENNAS, CHANNELS, POSITIONS, TIMES, assert_close, noise, pairs
@@ -138,6 +139,21 @@ def test_a_result_without_out_lasts_as_long_as_it_is_used(tmp_path):
     del vis
     gc.collect()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_labelled_and_lazy_inputs_give_what_plain_ones_do():
+    coordinates = {"antenna": list("abcde"), "frequency": ("channel", [1.0, 2.0, 3.0])}
+    labelled = xarray.DataArray(X.astype(np.complex64), coordinates, ("time", "antenna", "channel")).T
+    vis = correlate.run(labelled.chunk(time=30), frequency=1e8, channel_width=1e6).to_xarray().vis
+    assert_close(vis.values, np.einsum("tac,tbc->cab", X, X.conj())[None] / TIMES)
+    sky = {"positions": POSITIONS, "frequency": vis.frequency, "pixels": 5}
+    assert_close(image.run(vis, **sky)["image"], image.run(vis.values, **sky)["image"][...])
+
+
+def test_image_notices_an_absent_chunk_if_asked(tmp_path):
+    zarr.create_array(tmp_path / "v", shape=(5, 5), chunks=(3, 5), dtype="complex64")[:3] = 1
+    with raises(FileNotFoundError, "absent"):
+        image.run(tmp_path / "v", positions=POSITIONS, frequency=1e8, pixels=5, missing="error")
 
 
 def test_a_record_of_format_1_is_understood(out):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from dcgemm.workflows.geometry import directions_of, frequencies_of, positions_of
 
 POSITIONS = [[1.5, -2, 0], [1250, 4.25, 0.5]]

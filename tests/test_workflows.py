@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import xarray
-from dcgemm.workflows import beamform, coils, correlate, image, simulation
 
 import dcgemm
+from dcgemm.workflows import beamform, coils, correlate, image, simulation
 from tests.signals import (
     ANTENNAS,
     CHANNELS,

@@ -56,7 +56,13 @@ def run(
     """Write each beam's `power`, for each `integrate` samples. See docs/workflows/beamform.md."""
     job = Job("beamform", out, plot, options)
     if simulate:
-        simulation.refuse(voltages=voltages, axes=axes, frequency=frequency, positions=positions)
+        simulation.refuse(
+            voltages=voltages,
+            axes=axes,
+            frequency=frequency,
+            channel_width=channel_width,
+            positions=positions,
+        )
         voltages, frequency, channel_width, positions = simulation.jammed_target(job, simulate)
         integrate = integrate or min(simulation.INTEGRATION, voltages.shape[0])
         directions = simulation.SCAN if directions is None else directions
@@ -162,10 +168,8 @@ class _Beams:
 
     def _apply(self, name: str, coefficients: Named, columns: int, **more: Any) -> Named:
         rows = coefficients.along(*self.sizes, "antenna").conj()
-        x, sizes = (
-            self.cut.samples.along(*self.cut.batch, "antenna", "sample"),
-            self.sizes | {"sample": columns},
-        )
+        x = self.cut.samples.along(*self.cut.batch, "antenna", "sample")
+        sizes = self.sizes | {"sample": columns}
         return self.steps.product(name, sizes, dcgemm.gemm, rows, x, dtype=self.dtype, **more)
 
     def _power(self, raw: Named, gain: Named, scale: float) -> None:

@@ -61,10 +61,8 @@ def run(
             "coil. dcgemm.samples reads pairs of real numbers as complex"
         )
     coils, dtype = data.sizes["coil"], job.complex_type(data)
-    if (
-        virtual_coils is not None
-        and (virtual_coils := checked("virtual_coils", virtual_coils, count)) > coils
-    ):
+    virtual_coils = None if virtual_coils is None else checked("virtual_coils", virtual_coils, count)
+    if virtual_coils and virtual_coils > coils:
         raise InputValueError(f"virtual_coils={virtual_coils}, but there are only {coils} coils")
     if not 0 < (share := checked("energy", 0.95 if energy is None else energy, float)) <= 1:
         raise InputValueError(f"energy={energy}: expected a share above 0 and at most 1, such as 0.95")
@@ -138,9 +136,8 @@ def _whitening(steps: Steps, noise: Named, dtype: Any) -> Array:
     [(axis, samples)] = noise.others("coil").items()
     sizes = dict.fromkeys(_PAIR, noise.sizes["coil"])
     rows = noise.along("coil", axis)
-    covariance = steps.product("work/noise", sizes, dcgemm.herk, rows, alpha=1 / samples, dtype=dtype).read(
-        _PAIR
-    )
+    summed = steps.product("work/noise", sizes, dcgemm.herk, rows, dtype=dtype)
+    covariance = summed.read(_PAIR) / samples
     if not np.isfinite(covariance).all() or not covariance.any():
         raise InputValueError("noise is all zero, or has NaN or infinity")
     values, vectors = np.linalg.eigh(covariance.astype(complex))
@@ -156,19 +153,13 @@ def _least_kept(shares: Named) -> Array:
 
 def _image(steps: Steps, x: Named, dtype: Any) -> None:
     for axis in [axis for axis in reversed(_SPACE) if axis in x.axes]:
-        # Each product has the planes (y, x) or (z, x) as its matrices.
-        other = "ky" if axis == "kx" else "x"
-        sizes = x.others(axis, other) | {
-            a: x.sizes[a] for a in ((other, axis) if axis == "kx" else (axis, other))
-        }
-        operands = dcgemm.fourier(x.sizes[axis], inverse=True, centred=True, dtype=dtype), x.along(*sizes)
-        ordered = operands[::-1] if axis == "kx" else operands  # the transform is symmetric
-        x = steps.product(f"work/{axis}", sizes, dcgemm.gemm, *ordered, dtype=dtype).renamed(
-            **{axis: _SPACE[axis]}
-        )
-    sizes = x.others("virtual_coil", *_SPACE.values()) | {
-        a: x.sizes[a] for a in _SPACE.values() if a in x.axes
-    }
+        other = "ky" if axis == "kx" else "x"  # the columns, which had better be many
+        sizes = x.others(axis, other) | {axis: x.sizes[axis], other: x.sizes[other]}
+        transform = dcgemm.fourier(sizes[axis], inverse=True, centred=True, dtype=dtype)
+        x = steps.product(f"work/{axis}", sizes, dcgemm.gemm, transform, x.along(*sizes), dtype=dtype)
+        x = x.renamed(**{axis: _SPACE[axis]})
+    space = {axis: x.sizes[axis] for axis in _SPACE.values() if axis in x.axes}
+    sizes = x.others("virtual_coil", *space) | space
 
     def combined(block: Block) -> Array:
         return np.asarray(np.linalg.norm(x.read([*sizes, "virtual_coil"], block), axis=-1))

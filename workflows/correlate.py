@@ -49,7 +49,7 @@ def run(
     """Write `vis` and its `weight`, for each `integrate` samples. See docs/workflows/correlate.md."""
     job, delays = Job("correlate", out, plot, options), None
     if simulate:
-        simulation.refuse(voltages=voltages, axes=axes, frequency=frequency)
+        simulation.refuse(voltages=voltages, axes=axes, frequency=frequency, channel_width=channel_width)
         voltages, frequency, channel_width, delays = simulation.delayed_source(job, simulate)
         integrate = integrate or min(simulation.INTEGRATION, voltages.shape[0])
     reserved = "subchannel", "polarisation_2", "vis", "weight"
@@ -104,8 +104,9 @@ def _correlate(steps: Steps, x: Named, cut: Integrations, fine: int, dtype: Any)
         share = sums.read(means.axes, block) / cut.length
         return means.read(means.axes, block) / np.where(share == 0, np.inf, share)
 
-    steps.derive("vis", means.sizes, dtype, normalised)
+    # In this order, so that nobody finds the visibilities without their weights.
     steps.derive("weight", means.sizes, np.float32, lambda block: sums.read(means.axes, block) / fine)
+    steps.derive("vis", means.sizes, dtype, normalised)
 
 
 def _review(job: Job, frequencies: Named | None, true_delays: Array | None) -> None:

@@ -95,11 +95,8 @@ def run(
             steps.coordinate(axis, Named(grid, (axis,)), "1")
 
     call = {"axes": data.axes, "pixels": pixels, "extent": extent, "dtype": dtype, "positions": positions}
-    call |= {
-        "frequency": frequencies.values,
-        "weight_axes": described(factors),
-        "gain_axes": gains and gains.axes,
-    }
+    call |= {"frequency": frequencies.values, "weight_axes": described(factors)}
+    call |= {"gain_axes": gains and gains.axes}
     if job.carry_out(compute, **call):
         _review(job, grid, frequencies.values)
         if simulate:

@@ -53,4 +53,4 @@ def _text(value: Any) -> str:
         return ", ".join(f"{name} {_text(part)}" for name, part in value.items())
     if isinstance(value, list):
         return "; ".join(map(_text, value if len(value) < 7 else [*value[:3], "…", *value[-3:]]))
-    return f"{value:.5g}" if isinstance(value, float) else str(value)
+    return f"{value:z.6g}" if isinstance(value, float) else str(value)

@@ -61,10 +61,8 @@ class Record:
 
     def tidy(self) -> None:
         """Safe to repeat, so a run that is killed here is tidied by the next."""
-        if (
-            WORK in self.group
-            or not zarr.open_group(self.group.store, mode="r").metadata.consolidated_metadata
-        ):
+        listed = zarr.open_group(self.group.store, mode="r").metadata.consolidated_metadata
+        if WORK in self.group or not listed:
             del self.group[WORK]
             with warnings.catch_warnings(action="ignore"):  # that consolidation is not in the v3 standard
                 zarr.consolidate_metadata(self.group.store)  # without which xarray warns

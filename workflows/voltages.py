@@ -46,10 +46,10 @@ class Integrations:
 def open_voltages(job: Job, given: Any, axes: Axes, reserved: Sequence[str]) -> Named:
     view = job.open("voltages", given)
     if view.dtype.kind != "c":
-        if view.shape[-1:] != (2,):
+        if view.shape[-1:] != (2,) or view.dtype.kind == "u":
             raise InputTypeError(
-                f"voltages is {view.dtype} of shape {view.shape}: neither complex, nor pairs (re, im) along "
-                "the last axis. Name its format, such as ci4, with --input-samples or dcgemm.samples"
+                f"voltages is {view.dtype} of shape {view.shape}: neither complex, nor signed pairs (re, im) "
+                "along the last axis. Name its format, such as ci4, with --input-samples or dcgemm.samples"
             )
         view = dcgemm.samples(view, "pairs")
     voltages = named("voltages", view, axes, "axes", ("time", "antenna"), ("time", "antenna", "channel"))
