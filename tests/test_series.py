@@ -111,10 +111,14 @@ def test_polynomials(dtype, coefficients, device):
     assert result.report.flops == (8 if result.array.dtype.kind == "c" else 2) * 19 * 32 * x.size
 
 
-def test_a_power_that_overflows_or_underflows_does_not_spoil_a_sum_that_fits(device):
+def test_an_overflow_or_underflow_on_the_way_does_not_spoil_a_sum_that_fits(device):
     x = np.float32([0, 1e-20, 1e-12, 1e-3, 1, 30, -1e3, 1e6])
-    for functions in [[1, 2], [1e-30] * 12], [[0, 0, 0, 0, 1e30 / 1e20]], [[1e-15, 0, 0, 0, 1e14]]:
-        functions = [np.float32(row) for row in functions]
+    for functions in (
+        [[1, 2], [1e-30] * 12],
+        [[0, 0, 0, 0, 1e10]],
+        [[1e-15, 0, 0, 0, 1e14]],
+        [[1e-25, 0, 0, 0, 1e-47]],
+    ):
         with np.errstate(over="ignore"):
             exact = np.float32([np.polyval(wide(row)[::-1], wide(x)) for row in functions])
         np.testing.assert_allclose(dcgemm.series(x, functions, device=device).array, exact, 1e-6, 1e-44)

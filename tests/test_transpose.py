@@ -158,6 +158,8 @@ def test_on_worker_processes(rows, tmp_path):
             result = dcgemm.transpose(operand, out, client=client)
             assert_transposed(result, rows.values)
             assert result.report.bytes_read == rows.values.nbytes
+        result = dcgemm.series(rows.values[:9], ["cos", [0, 1]], client=client).array  # to share the cluster
+        np.testing.assert_allclose(result, [np.cos(rows.values[:9]), rows.values[:9]], 1e-5)
         wait_until(lambda: holds_nothing(client))
 
 

@@ -47,10 +47,14 @@ class Expansions:
     @functools.cached_property
     def table(self) -> Array:
         """(polynomials × terms), real if it can be."""
+        given = self._coefficients
+        return given.astype(self.working) if given.imag.any() else given.real.astype(self.real)
+
+    @functools.cached_property
+    def _coefficients(self) -> Array:
         rows = [function for function in self.functions if not isinstance(function, str)]
         terms = max(2, *map(len, rows)) if rows else 0
-        table = np.array([row + (0,) * (terms - len(row)) for row in rows], complex).reshape(len(rows), terms)
-        return table.astype(self.working) if table.imag.any() else table.real.astype(self.real)
+        return np.array([row + (0,) * (terms - len(row)) for row in rows], complex).reshape(len(rows), terms)
 
     @functools.cached_property
     def terms(self) -> int:
@@ -63,17 +67,19 @@ class Expansions:
 
     @functools.cached_property
     def reach(self) -> tuple[float, float]:
-        """The |x| for which no power overflows, and none that underflows would have counted in a sum."""
-        limits, terms, sizes = np.finfo(self.real), self.table.shape[1], abs(self.table).astype(np.float64)
-        tiny, low = 4 * float(limits.tiny), 0.0
+        """The |x| for which no term overflows, and no power or coefficient that underflows would count."""
+        limits, sizes = np.finfo(self.real), abs(self._coefficients)
+        terms, tiny, eps = sizes.shape[1], 4 * float(limits.tiny), float(limits.eps)
+        room = float(limits.max) / (4 * terms) / np.maximum(sizes.max(axis=0)[1:], 1)
+        low, high = 0.0, float((room ** (1 / np.arange(1, terms))).min())
         with np.errstate(all="ignore"):
-            for row in sizes[sizes[:, 2:].any(axis=1)]:
-                first = np.flatnonzero(row)[0]
-                lost = row.max() / row[first] * (terms * tiny / float(limits.eps))
-                low = max(low, lost ** (1 / first) if first else float(lost > 1))
-            # No term may overflow either: Horner's rule could still come to a finite sum.
-            room = float(limits.max) / (4 * terms) / np.maximum(sizes.max(axis=0)[1:], 1)
-        return min(low, tiny ** (1 / (terms - 1))), float((room ** (1 / np.arange(1, terms))).min())
+            for row in sizes[sizes.any(axis=1)]:
+                # What is lost must stay below a rounding of the first term.
+                first, faint = np.flatnonzero(row)[0], np.flatnonzero((row > 0) & (row < tiny))
+                allowed = row[first] / row * (eps / terms)
+                low = max(low, (tiny / allowed.min()) ** (1 / first))
+                high = min(high, (allowed[faint] ** (1 / (faint - first))).min(initial=high))
+        return min(low, tiny ** (1 / (terms - 1))), high
 
     def arguments(self, x: Array) -> Array:
         rows = np.empty((1 + len(self.families), *x.shape), self.working)

@@ -18,7 +18,8 @@ from dcgemm.ops.operands import Input, Opener
 from dcgemm.ops.result import Result
 from dcgemm.ops.sparse import sparse_input
 from dcgemm.ops.sparse_transpose import CsrTransposition
-from dcgemm.plan.transposition import TranspositionPlan, in_runs, plan_transposition
+from dcgemm.plan.passes import in_runs
+from dcgemm.plan.transposition import TranspositionPlan, plan_transposition
 from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.progress import bar

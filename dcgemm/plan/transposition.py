@@ -1,122 +1,32 @@
 """Plans a transposition. Once the source is viewed in the result's order of axes, it is a change of chunks.
 
-A pass copies one array to another in blocks of whole write units. If no block that fits covers the source's
-chunks, they are read again and again. It may then be cheaper to pass through stages, whose chunks lead by
-equal ratios from the source's to the result's.
+If no block that fits covers the source's chunks, a pass reads them again and again. It may then be cheaper
+to go through stages, whose chunks lead by equal ratios from the source's to the result's.
 """
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dask.utils import format_bytes, format_time
 
 from dcgemm.plan.extents import choose_chunks
-from dcgemm.plan.memory import Footprint, budget_error
+from dcgemm.plan.memory import budget_error
+from dcgemm.plan.passes import CLEAR_GAIN, Pass, best_pass, cell_count, in_runs, smallest_pass
 from dcgemm.spec.display import PrintedPlan
 from dcgemm.spec.limits import MOST_OUTPUT_CHUNKS
 from dcgemm.spec.problem import Layout
-from dcgemm.spec.region import Region, Shape, ceil_div, cells, leading, round_up, whole
+from dcgemm.spec.region import Shape
 from dcgemm.spec.resources import Fleet
 
-_BLOCK_SECONDS = 3e-4  # for its record in the journal, and the Python around it
-_COPY_SECONDS, _CACHE = 0.15e-9, 16 << 20  # a byte; twice that through a block far larger than the cache
-_LINE_SECONDS, _LINE = 50e-9, 256  # to begin a run of so many bytes in memory
-_TASK_SECONDS, _TASKS_A_SLOT = 0.2, 4
-_STORAGE_SLOTS = 8  # more of a worker's cores would only wait for its storage
-_KERNEL_SCRATCH = 256 << 10
 _AMPLE = 192 << 20  # more memory gives no larger chunks
 _MOST_PASSES = 4
 _STAGE_SCALES = 1, 0.8, 0.6, 0.4, 0.25, 0.12, 0.06, 2, 4
-_CLEAR_GAIN = 1.02
 
 Stage = Callable[[Shape], tuple[Layout, Layout]]
 """What it would be to write, and then to read, a stage in these chunks."""
-
-
-@dataclass(frozen=True)
-class Pass:
-    source: Layout
-    sink: Layout
-    block: Shape
-    fleet: Fleet
-
-    @property
-    def unit(self) -> Shape:
-        """Blocks are multiples of it."""
-        return self.source.unit if self.sink.exact else self.sink.unit
-
-    @property
-    def gathered(self) -> int:
-        """Bytes of the buffer in which a block is put together. A single unit needs none."""
-        size = math.prod(map(min, self.block, self.sink.shape))
-        return 0 if self.block == self.unit else size * self.sink.itemsize
-
-    @functools.cached_property
-    def scratch(self) -> int:
-        buffers = self.source.scratch + self.gathered + self.sink.scratch
-        return buffers + buffers // 16 + _KERNEL_SCRATCH  # as a porter rounds them up
-
-    @functools.cached_property
-    def at_once(self) -> int:
-        """Tasks on each worker."""
-        return sum(self.memory(n + 1) <= self.fleet.memory for n in range(max(self.fleet.slots)))
-
-    def memory(self, tasks: int) -> int:
-        return Footprint(0, 0, tasks * self.scratch).total
-
-    def moved(self, layout: Layout) -> int:
-        """Bytes of the source or the sink."""
-        if layout.exact:
-            return round(math.prod(layout.shape) * layout.itemsize * layout.stored_ratio)
-        return self._touches(layout) * layout.unit_bytes
-
-    @functools.cached_property
-    def work(self) -> float:
-        """Seconds of a core."""
-        copies = 1 + (self.gathered > 0) + self.gathered / (self.gathered + _CACHE)
-        copied = copies * math.prod(self.sink.shape) * self.sink.itemsize
-        return (copied * _COPY_SECONDS + _count(self.sink.shape, self.block) * _BLOCK_SECONDS) + sum(
-            self.moved(x) * x.byte_seconds
-            + self._touches(x) * (x.unit_seconds + x.latency / x.units_per_request)
-            for x in (self.source, self.sink)
-        )
-
-    @functools.cached_property
-    def seconds(self) -> float:
-        slots = sum(min(slots, self.at_once, _STORAGE_SLOTS) for slots in self.fleet.slots)
-        return self.work / max(1, min(slots, _count(self.sink.shape, self.block))) if slots else math.inf
-
-    @functools.cached_property
-    def task(self) -> Shape:
-        """The blocks that one task copies in turn."""
-        counts = tuple(map(ceil_div, self.sink.shape, self.block))
-        tasks = max(
-            self.work / _TASK_SECONDS, min(self.work / 0.01, _TASKS_A_SLOT * sum(self.fleet.slots)), 1
-        )
-        together = leading(counts, int(math.prod(counts) / tasks))
-        return tuple(n * extent for n, extent in zip(together, self.block, strict=True))
-
-    def remaining(self, kept: Container[Region]) -> Iterator[Region]:
-        """What each task is to copy, if these write units are stored already."""
-        for region in cells(whole(self.sink.shape), self.task):
-            if kept and any(unit in kept for unit in cells(region, self.unit)):
-                blocks = cells(region, self.block)
-                yield from (b for b in blocks if not all(unit in kept for unit in cells(b, self.unit)))
-            else:
-                yield region
-
-    def _touches(self, layout: Layout) -> int:
-        """Of a unit by a block."""
-        return math.prod(
-            ceil_div(n, extent)
-            + ceil_div(n, unit)
-            - (axis not in layout.skewed) * ceil_div(n, math.lcm(extent, unit))
-            for axis, (n, extent, unit) in enumerate(zip(layout.shape, self.block, layout.unit, strict=True))
-        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,7 +40,7 @@ class TranspositionPlan(PrintedPlan):
 
     @property
     def blocks(self) -> int:
-        return sum(_count(each.sink.shape, each.task) for each in self.passes)
+        return sum(cell_count(each.sink.shape, each.task) for each in self.passes)
 
     @property
     def seconds(self) -> float:
@@ -174,13 +84,6 @@ class TranspositionPlan(PrintedPlan):
         }
 
 
-def in_runs(layout: Layout) -> Layout:
-    """An array in memory has no chunks, but is slow to cross. Its last axis is taken to be contiguous."""
-    if not (layout.exact and layout.resident):
-        return layout
-    return replace(layout, unit=leading(layout.shape, _LINE // layout.itemsize), unit_seconds=_LINE_SECONDS)
-
-
 def plan_transposition(
     source: Layout, out: Callable[[Shape], Layout], stage: Stage | None, fleet: Fleet, held: int
 ) -> tuple[TranspositionPlan, Shape]:
@@ -189,20 +92,20 @@ def plan_transposition(
     sinks: dict[Layout, Shape] = {}
     for chunks in _proposals(source, fleet.memory):
         sinks.setdefault(in_runs(out(chunks)), chunks)
-    least = min(_smallest(source, sink, fleet).memory(1) for sink in sinks)
+    least = min(smallest_pass(source, sink, fleet).memory(1) for sink in sinks)
     if least > fleet.memory:
         raise budget_error(budget, least + held, _largest_need(source, [*sinks][-1], held))
 
     best: tuple[TranspositionPlan, Shape] | None = None
     for sink, chunks in sinks.items():
         # No pass is quicker than one between arrays that have the same chunks.
-        floor = _smallest(replace(source, unit=sink.unit), sink, replace(fleet, memory=1 << 60)).seconds
+        floor = smallest_pass(replace(source, unit=sink.unit), sink, replace(fleet, memory=1 << 60)).seconds
         for stages in range(_MOST_PASSES if stage else 1):
             if best and best[0].seconds <= (stages + 1.2) * floor:
                 break
             for route in _routes(source, sink, stage, stages):
-                plan = TranspositionPlan(tuple(_best_pass(*ends, fleet) for ends in route), held)
-                if not best or plan.seconds * _CLEAR_GAIN < best[0].seconds:
+                plan = TranspositionPlan(tuple(best_pass(*ends, fleet) for ends in route), held)
+                if not best or plan.seconds * CLEAR_GAIN < best[0].seconds:
                     best = plan, chunks
     assert best
     return best
@@ -233,41 +136,9 @@ def _routes(
 
     shares = [(number + 1) / (stages + 1) for number in range(stages)]
     for grids in dict.fromkeys(tuple(chunks(share, scale) for share in shares) for scale in _STAGE_SCALES):
-        if all(_count(source.shape, grid) <= MOST_OUTPUT_CHUNKS for grid in grids):
+        if all(cell_count(source.shape, grid) <= MOST_OUTPUT_CHUNKS for grid in grids):
             layouts = [source, *itertools.chain(*map(stage, grids) if stage else ()), sink]
             yield list(zip(layouts[::2], layouts[1::2], strict=True))
-
-
-def _smallest(source: Layout, sink: Layout, fleet: Fleet) -> Pass:
-    return Pass(source, sink, source.unit if sink.exact else sink.unit, fleet)
-
-
-def _best_pass(source: Layout, sink: Layout, fleet: Fleet) -> Pass:
-    """Grow the block from one unit, always by the step that gains most for its size."""
-    best = _smallest(source, sink, fleet)
-    while best.at_once and (
-        better := [grown for grown in _grown(best) if grown.seconds * _CLEAR_GAIN < best.seconds]
-    ):
-        size, seconds = math.prod(best.block), best.seconds
-        best = max(better, key=lambda x: math.log(seconds / x.seconds) / math.log(math.prod(x.block) / size))
-    return best
-
-
-def _grown(given: Pass) -> Iterator[Pass]:
-    for axis, length in enumerate(given.sink.shape):
-        extent, unit, chunk = given.block[axis], given.unit[axis], given.source.unit[axis]
-        pieces = ceil_div(min(chunk, length), extent)
-        wanted = (
-            2 * extent,
-            8 * extent,
-            chunk,
-            ceil_div(chunk, max(pieces - 1, 1)),
-            math.lcm(extent, chunk),
-            length,
-        )
-        for longer in sorted({round_up(min(n, length), unit) for n in wanted}):
-            if longer > extent:
-                yield replace(given, block=(*given.block[:axis], longer, *given.block[axis + 1 :]))
 
 
 def _largest_need(source: Layout, sink: Layout, held: int) -> str:
@@ -275,10 +146,6 @@ def _largest_need(source: Layout, sink: Layout, held: int) -> str:
     if held > layout.scratch:
         return f"the result takes {format_bytes(held)} in memory (give `out` to store it instead)"
     return f"{name} is stored in units of {format_bytes(layout.unit_bytes)}, which are handled whole"
-
-
-def _count(shape: Shape, grid: Shape) -> int:
-    return math.prod(map(ceil_div, shape, grid))
 
 
 def _by(extents: Shape) -> str:

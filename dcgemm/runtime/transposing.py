@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dcgemm.kernels.cpu.turn import copy_into
-from dcgemm.plan.transposition import Pass
+from dcgemm.plan.passes import Pass
 from dcgemm.spec.arrays import Array, DType
 from dcgemm.spec.region import Region, cells, index, shape_of, within
 from dcgemm.store.sink import Sink
