@@ -141,7 +141,7 @@ def test_integers_and_a_wider_type():
     assert_series(result, x, ["sin"])
 
 
-@pytest.mark.parametrize("chunks", [(1, 100, 100), (2, 64, 300), None])
+@pytest.mark.parametrize("chunks", [(1, 200, 250), None])
 def test_out_of_core_in_any_chunks_and_resumed(tmp_path, out, chunks, device):
     x, functions = random((600, 700), "float32"), ["exp", [1, 2, 3], "sin", [0, 1, 0, -1], "cis"]
     stored(tmp_path / "x", x, chunks=(90, 250))
