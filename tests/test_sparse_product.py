@@ -74,7 +74,7 @@ def test_duplicates_add_and_only_stored_entries_meet_a_nan():
     np.testing.assert_array_equal(dcgemm.gemm(a, [np.nan, 10]), [50, np.nan, 0])
     np.testing.assert_array_equal(dcgemm.gemm(a, [1, 1, np.inf], op_a="T"), [0, 5])
     np.testing.assert_array_equal(dcgemm.gemm(a, [np.nan, 1], c=np.ones(3), alpha=0, beta=2), [2, 2, 2])
-    np.testing.assert_array_equal(dcgemm.gemm(a, [1, 1], c=np.full(3, np.nan), beta=0), [5, 0, 0])
+    np.testing.assert_array_equal(dcgemm.gemm(a, [1.0, 1.0], c=np.full(3, np.nan), beta=0), [5, 0, 0])
 
 
 def test_other_kinds_of_operand_and_an_update_in_place(tmp_path):

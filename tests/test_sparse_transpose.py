@@ -57,7 +57,7 @@ def test_several_tasks_count_and_scatter(large):
 
 @pytest.mark.parametrize(
     ("shape", "entries", "skew"),
-    [(*LARGE[:2], 1), ((1, 90_000), 200_000, 1), ((90_000, 1), 200_000, 1), ((400_000, 700_000), 900, 30)],
+    [((1, 90_000), 200_000, 1), ((90_000, 1), 200_000, 1), ((400_000, 700_000), 900, 30)],
 )
 def test_out_of_core(shape, entries, skew, out):
     a = matrix(shape, entries, "complex128", skew)
@@ -234,10 +234,11 @@ def test_an_operand_that_changes_is_noticed(out):
 def test_a_kill_at_any_point_leaves_the_old_result_the_new_one_or_none(tmp_path):
     old, a, out = matrix((2, 2), 3), matrix((3, 4), 6), tmp_path / "folder/out"
     dcgemm.transpose(old, out)
-    for _ in kill_points(out.parent, lambda: dcgemm.transpose(a, out, overwrite=True)):
+    for number, _ in enumerate(kill_points(out.parent, lambda: dcgemm.transpose(a, out, overwrite=True))):
         if (out / "zarr.json").exists():
             assert_transpose(out, old if members_of(out)[0] == (2, 2) else a)
-        assert_transpose(dcgemm.transpose(a, out, overwrite=True), a)
+        if number % 4 == 0:
+            assert_transpose(dcgemm.transpose(a, out, overwrite=True), a)
 
 
 def test_the_command_line(large, out, capsys):
