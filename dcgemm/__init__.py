@@ -11,7 +11,7 @@ from dcgemm.version import __version__
 
 if TYPE_CHECKING:
     from dcgemm.ops.gemm import gemm
-    from dcgemm.ops.generated import fourier, generated, steering
+    from dcgemm.ops.generated import fourier, generated
     from dcgemm.ops.hemm import hemm, symm
     from dcgemm.ops.herk import herk
     from dcgemm.ops.operator import operator
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dcgemm.ops.result import Result
     from dcgemm.ops.samples import samples
     from dcgemm.ops.series import series
+    from dcgemm.ops.steering import steering
     from dcgemm.ops.transpose import transpose
     from dcgemm.ops.verdict import Verdict
     from dcgemm.ops.verify import verify
@@ -48,7 +49,7 @@ __all__ = [
 
 # Imported on first use: Dask, Zarr and Numba take a second, and `dcgemm --help` needs none of them.
 # Each is in the module of its own name, but for these.
-_MODULES = {"View": "views", "open": "views", "fourier": "generated", "steering": "generated", "symm": "hemm"}
+_MODULES = {"View": "views", "open": "views", "fourier": "generated", "symm": "hemm"}
 
 
 def __getattr__(name: str) -> Any:

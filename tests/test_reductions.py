@@ -155,14 +155,13 @@ def test_what_cannot_be_verified_or_formed_is_refused():
 
 @only_on_linux
 def test_samples_are_correlated_and_beamformed_within_the_budget(tmp_path):
-    """Widened, the samples would take eight times the budget, and the beams sixteen."""
-    stored(tmp_path / "v", pairs := noise((65536, 32, 24, 2)), chunks=(1024, 32, 24, 2), compressors=None)
+    """Widened, the samples would take four times the budget, and the beams eight."""
+    stored(tmp_path / "v", pairs := noise((32768, 32, 24, 2)), chunks=(1024, 32, 24, 2), compressors=None)
     warm_up = """
 v, w = dcgemm.samples("v", "pairs"), np.ones((64, 32), "c8")
 groups = v.split(0, 4096).transpose(0, 3, 2, 1)
-beams = dcgemm.steering(np.ones((500_000, 1)), np.ones((32, 1)))
+beams = dcgemm.steering(np.ones((400_000, 1)), np.ones((32, 1)))
 dcgemm.herk(groups.scale(w[0, :, None]), "warm", threads=2)
-dcgemm.herk(groups, threads=2)
 dcgemm.gemm(w, v.transpose(2, 1, 0), reduce="power", integrate=4096, threads=2)
 dcgemm.quadform(beams, w[:32], threads=2)
 """

@@ -12,4 +12,4 @@ from dcgemm.spec.region import whole
 def test_resumed_rows_count_by_their_area(uplo, share):
     a = np.broadcast_to(np.float32(1), (2048, 2048))
     plan = dcgemm.symm(a, a[0], uplo=uplo, dry_run=True).plan
-    assert Remainder(plan, {whole(plan.problem.shape): (range(1024),)}).share_done == share
+    assert float(Remainder(plan, {whole(plan.problem.shape): (range(1024),)}).share_done) == share

@@ -14,14 +14,9 @@ import dcgemm
 from dcgemm import verify
 from dcgemm.cli.main import main
 from dcgemm.kernels.covering import MOST_BOXES
-from dcgemm.ops.gemm import state_gemm
-from dcgemm.ops.session import executor_for
-from dcgemm.ops.verdict import verify_product
 from dcgemm.plan.verification import WIDTHS, plan_check
-from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout, Problem
 from dcgemm.spec.resources import Fleet
-from dcgemm.store.array_source import ArraySource
 from dcgemm.store.zarr_source import ZarrSource
 from tests.oracle import TYPES, apply_op, raises, random, snapshot, stored
 from tests.test_cluster import started
@@ -157,13 +152,11 @@ def test_types():
     assert_sharp(narrow, narrow, np.full((4, 4), 65536), (1, 2), 0)
 
 
-def test_coarser_arithmetic_is_allowed_its_unit_error():
+def test_fast_precision_is_allowed_its_coarser_terms():
     a, b = random((20, 30), "float32", 1), random((30, 20), "float32", 2)
-    result = ArraySource(exact(a.astype("float16"), b.astype("float16"), "float32"))
-    product = state_gemm(a, b, None, 1, None, "N", "N", Options(), None)
-    with executor_for([], Options()) as executor:
-        assert not verify_product(product, result, executor).ok
-        assert verify_product(product, result, executor, unit_error=2**-10).ok
+    result = exact(a.astype("float16"), b.astype("float16"), "complex64")
+    assert not dcgemm.verify(a, b, result, dtype="complex64").ok
+    assert dcgemm.verify(a, b, result, dtype="complex64", precision="fast").ok
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])

@@ -7,6 +7,7 @@ import numpy as np
 
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.spec.arrays import COMPUTE_TYPES, DType
+from dcgemm.spec.options import checked
 
 
 def require_numbers(name: str, dtype: DType) -> None:
@@ -57,3 +58,10 @@ def result_dtype(read: list[DType], scalars: list[complex], wanted: Any) -> DTyp
             f"dtype={chosen.name!r} would drop the imaginary part; use complex64 or complex128"
         )
     return chosen
+
+
+def complex_type(given: Any) -> DType:
+    dtype: DType = checked("dtype", given, np.dtype)
+    if dtype not in (np.complex64, np.complex128):
+        raise InputTypeError(f"dtype={given!r}: expected complex64 or complex128")
+    return dtype

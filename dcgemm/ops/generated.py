@@ -12,23 +12,21 @@ import numpy as np
 
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.kernels.cpu.phasors import phasors
-from dcgemm.ops import steps
-from dcgemm.ops.dtypes import require_numbers
+from dcgemm.ops.dtypes import complex_type, require_numbers
 from dcgemm.ops.labels import AxisLabel
 from dcgemm.ops.operands import Input, Opener
 from dcgemm.ops.views import View, view_of
-from dcgemm.spec.arrays import Array, DType, Piece, Reused
+from dcgemm.spec.arrays import Array, DType, Piece
 from dcgemm.spec.limits import check_shape
 from dcgemm.spec.options import checked, count
 from dcgemm.spec.problem import Layout
-from dcgemm.spec.region import Region, Shape, ceil_div, cells, cut, index, leading, shape_of, within
+from dcgemm.spec.region import Region, Shape, cells, leading, shape_of
 from dcgemm.store import source as sources
-from dcgemm.store.array_source import ArraySource
 from dcgemm.store.fingerprint import digest
-from dcgemm.store.source import Porter, read_whole
+from dcgemm.store.source import Porter
 
-_BLOCK = 1 << 16  # elements
-_SCRATCH = 8 * 16 * _BLOCK  # a few temporaries of the widest type
+BLOCK = 1 << 16  # elements
+SCRATCH = 8 * 16 * BLOCK  # a few temporaries of the widest type
 _LONGEST_FOURIER = 2**31  # so that a product of two indices fits in 64 bits
 
 
@@ -56,22 +54,9 @@ def fourier(n: int, *, inverse: bool = False, centred: bool = False, dtype: Any 
     """
     if (n := checked("n", n, count)) > _LONGEST_FOURIER:
         raise InputValueError(f"n={n:,} is past the limit of 2^31")
-    kind, arguments = _complex(dtype), (n, 1 if inverse else -1, n // 2 if centred else 0)
+    kind, arguments = complex_type(dtype), (n, 1 if inverse else -1, n // 2 if centred else 0)
     source = Generated(partial(_fourier, *arguments, kind), (n, n), kind, digest(arguments))
     return view_of(partial(_made, source, f".fourier({','.join(map(str, arguments))})"))
-
-
-def steering(directions: Any, positions: Any, wavelength: Any = 1, *, dtype: Any = "complex64") -> View:
-    """exp(+2πi·s·r/λ) for each of the `directions` s, shape (P, D), and `positions` r, shape (A, D).
-
-    Its shape is (*wavelength.shape, P, A). `directions` is any operand, and is read as it is needed.
-    """
-    places, lengths = (
-        checked(*named, _finite) for named in (("positions", positions), ("wavelength", wavelength))
-    )
-    if not lengths.all():
-        raise InputValueError("wavelength holds a zero")
-    return view_of(partial(_steering, directions, places, lengths, _complex(dtype)))
 
 
 @dataclass(frozen=True)
@@ -94,7 +79,7 @@ class Generated:
     @property
     def layout(self) -> Layout:
         shape, ones = self.shape, (1,) * len(self.shape)
-        return Layout(shape, self.dtype.itemsize, ones, 0, 8e-9, scratch=_SCRATCH, exact=True, stored_ratio=0)
+        return Layout(shape, self.dtype.itemsize, ones, 0, 8e-9, scratch=SCRATCH, exact=True, stored_ratio=0)
 
     def check(self) -> None:
         """There is no store."""
@@ -103,7 +88,7 @@ class Generated:
         return self.key
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
-        for part in cells(region, leading(shape_of(region), _BLOCK)):
+        for part in cells(region, leading(shape_of(region), BLOCK)):
             values = np.asarray(self.function(*np.ix_(*(np.arange(span.start, span.stop) for span in part))))
             fits = values.ndim in (0, len(part)) and all(
                 n in (1, len(span)) for n, span in zip(values.shape, part, strict=False)
@@ -116,79 +101,9 @@ class Generated:
             yield part, np.broadcast_to(values.astype(self.dtype, copy=False), shape_of(part))
 
 
-@dataclass(frozen=True)
-class Steering(sources.View):
-    """Its source is the directions."""
-
-    positions: Array
-    wavelength: Array
-    kind: DType
-
-    @property
-    def dtype(self) -> DType:
-        return self.kind
-
-    @property
-    def layout(self) -> Layout:
-        given, dtype, antennas = self.source.layout, self.kind, len(self.positions)
-        return Layout(
-            (*self.wavelength.shape, given.shape[0], antennas),
-            dtype.itemsize,
-            (*[1] * self.wavelength.ndim, given.unit[0], 1),
-            given.byte_seconds,
-            unit_seconds=3e-9 * given.unit[0],
-            scratch=given.scratch + self._rows * given.shape[1] * 8 + _SCRATCH,
-            exact=True,
-            resident=given.resident,
-            stored_ratio=given.shape[1] * given.itemsize / (max(antennas, 1) * dtype.itemsize),
-        )
-
-    def fingerprint(self) -> str | None:
-        parts = [
-            source.fingerprint()
-            for source in (self.source, *map(ArraySource, (self.positions, self.wavelength)))
-        ]
-        return digest(parts) if all(parts) else None
-
-    def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
-        (*batch, rows, columns), room, for_turns = region, Reused(), Reused()
-        for band in cut(rows, self._rows):
-            directions = read_whole(
-                self.source, (band, range(self.positions.shape[1])), porter.beside("steering")
-            )
-            wanted = (*batch, band, columns)
-            for part in cells(wanted, leading(shape_of(wanted), _BLOCK)):
-                *_, some, _ = within(part, wanted)
-                # Made transposed, which is the order that pads keep.
-                shape = (*shape_of(part[:-2]), len(part[-1]), len(some))
-                scaled = self.positions[index(part[-1:])] / self.wavelength[index(part[:-2])][..., None, None]
-                turns = np.matmul(
-                    scaled, directions[index((some,))].T, out=for_turns.empty(shape, scaled.dtype)
-                )
-                yield part, phasors(turns, room.empty(shape, self.kind)).mT
-
-    @property
-    def _rows(self) -> int:
-        unit = self.source.layout.unit[0]
-        return unit * ceil_div(_BLOCK, unit)
-
-
 def _made(source: sources.Source, step: str, opener: Opener) -> Input:
     axes = tuple(range(len(source.layout.shape)))
     return Input(opener.name, source, None, (AxisLabel(),) * len(axes), axes, steps=step)
-
-
-def _steering(given: Any, positions: Array, wavelength: Array, dtype: DType, opener: Opener) -> Input:
-    x = opener(given)
-    if x.stored.dtype.kind not in "iuf":
-        raise InputTypeError(f"the directions hold {x.stored.dtype}, not real numbers")
-    if len(x.shape) != 2 or positions.shape[1:] != x.shape[1:]:
-        raise InputValueError(
-            f"directions of shape {x.shape} and positions of shape {positions.shape} must both have "
-            "one row for each, with the same number of coordinates"
-        )
-    labels = (*[AxisLabel()] * wavelength.ndim, x.labels[0], AxisLabel())
-    return x.through(Steering(steps.carried(x.stored), positions, wavelength, dtype), ".steering()", labels)
 
 
 def _fourier(n: int, sign: int, centre: int, dtype: DType, j: Array, k: Array) -> Array:
@@ -205,17 +120,3 @@ def _lengths(shape: Any) -> Shape:
     if min(lengths, default=0) < 0:
         raise ValueError("expected no negative length")
     return lengths
-
-
-def _finite(given: Any) -> Array:
-    values = np.asarray(given).astype(np.float64, casting="same_kind")
-    if not np.isfinite(values).all():
-        raise ValueError("expected finite numbers")
-    return values
-
-
-def _complex(given: Any) -> DType:
-    dtype: DType = checked("dtype", given, np.dtype)
-    if dtype not in (np.complex64, np.complex128):
-        raise InputTypeError(f"dtype={given!r}: expected complex64 or complex128")
-    return dtype

@@ -1,27 +1,20 @@
-"""Chooses a back end for the workers at hand, and gets a plan for it."""
+"""Plans a product for the workers at hand, on the device that suits it."""
 
 import contextlib
 import logging
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from dask.utils import format_bytes
 
 from dcgemm.errors import InputValueError
-from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.kernels.cpu.late import LateBackend
 from dcgemm.kernels.cpu.sweeper import CpuSweeper
-from dcgemm.kernels.cpu.tile import standard_tile
 from dcgemm.kernels.cuda.backend import CudaBackend
-from dcgemm.kernels.cuda.model import arithmetic_type
-from dcgemm.kernels.cuda.reducer import CudaReducer
 from dcgemm.kernels.cuda.routes import Route
-from dcgemm.kernels.cuda.series import CudaSeriesBackend
 from dcgemm.kernels.cuda.sweeper import CudaSweeper
 from dcgemm.kernels.protocol import Backend
-from dcgemm.kernels.series import SeriesBackend
+from dcgemm.ops.backends import on_cores, on_gpus
 from dcgemm.ops.statement import Product
 from dcgemm.plan.planner import Plan, plan_with_chunks
 from dcgemm.plan.reduced import plan_reduced
@@ -30,13 +23,12 @@ from dcgemm.plan.traffic import least_read
 from dcgemm.plan.verification import WIDTHS, plan_check
 from dcgemm.runtime.multiplying import Multiplying
 from dcgemm.runtime.reducing import Reducing
-from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of, gpu_fleet_of
+from dcgemm.runtime.survey import CALLER_MEMORY, Offer, fleet_of
 from dcgemm.runtime.sweeping import Sweeper, Sweeping
 from dcgemm.spec.options import Options
 from dcgemm.spec.problem import Layout
 from dcgemm.spec.region import Shape
 from dcgemm.spec.resources import Fleet, Side
-from dcgemm.spec.samples import holds_integers
 from dcgemm.store.output import Contents, Output
 from dcgemm.store.triangles import Mirrored
 
@@ -79,14 +71,14 @@ def plan_product(
         return made
 
     if look_for_gpus and options.device == "cuda":
-        return planned(*_on_gpus(product, look_for_gpus(), options))
-    on_cores = planned(*_on_cores(product, offers, options))
-    if look_for_gpus and options.device == "auto" and on_cores.plan.cost.seconds() > _WORTH_WAKING_A_GPU:
+        return planned(*on_gpus(product, look_for_gpus(), options))
+    best = planned(*on_cores(product, offers, options))
+    if look_for_gpus and options.device == "auto" and best.plan.cost.seconds() > _WORTH_WAKING_A_GPU:
         with contextlib.suppress(InputValueError):  # there is none, or a budget is too small for it
-            on_gpus = planned(*_on_gpus(product, look_for_gpus(), options))
-            if on_gpus.plan.seconds * _CLEAR_GAIN < on_cores.plan.seconds:
-                return on_gpus
-    return on_cores
+            other = planned(*on_gpus(product, look_for_gpus(), options))
+            if other.plan.seconds * _CLEAR_GAIN < best.plan.seconds:
+                return other
+    return best
 
 
 def _sweep(
@@ -105,49 +97,6 @@ def _sweep(
             if swept := plan_sweep(product.problem, side, matrix.lower, out, *kernel, fleet, held):
                 return Planned(sweeper, swept[0], product.stored(swept[1]), Sweeping)
     return None
-
-
-def _on_cores(product: Product, offers: Sequence[Offer], options: Options) -> tuple[Backend[Any, Any], Fleet]:
-    *batch, m, n = product.shape
-    # Any worker can run the narrowest one's kernel, and all then give the same bits.
-    target = min(offer.target for offer in offers)
-    if product.expansions:
-        return SeriesBackend(product.expansions, product.dtype, target), fleet_of(offers, options.memory)
-    backend = CpuBackend.for_shape(
-        product.dtype, target, math.prod(batch), m, n, product.depth, method=options.method
-    )
-    if product.reduction and product.reduction.with_a and m > n:
-        # With rows in the lanes, the product lies in memory as the pad of A does.
-        backend = replace(
-            backend, tile=replace(standard_tile(target, product.dtype, backend.method), transposed=True)
-        )
-    given = [factor.for_pads[0] for factor in product.factors]
-    narrow = any(x.dtype.names or holds_integers(x.dtype) for x in given)
-    # Samples that a view has widened, to weigh them, come in chunks too large to pack for both sides.
-    narrow |= bool(product.uplo) and any(0 < x.layout.stored_ratio < 1 for x in given)
-    if given and (narrow or product.reduction):
-        return LateBackend.like(backend, [x.dtype for x in given], product.depth), fleet_of(
-            offers, options.memory
-        )
-    return backend, fleet_of(offers, options.memory)
-
-
-def _on_gpus(product: Product, offers: Sequence[Offer], options: Options) -> tuple[Backend[Any, Any], Fleet]:
-    """Workers that have none stay idle."""
-    kinds = [offer.gpu.kind for offer in offers if offer.gpu]
-    if not kinds:
-        where = "this process" if offers[0].local else f"worker {offers[0].address}"
-        raise InputValueError(
-            f'device="cuda", but no worker has a usable GPU. In {where}, {offers[0].no_gpu}'
-        )
-    fleet = gpu_fleet_of([offer for offer in offers if offer.gpu], options.memory, options.device_memory)
-    if product.expansions:
-        return CudaSeriesBackend(product.expansions, product.dtype, offers[0].target, min(kinds)), fleet
-    integers = any(holds_integers(x.for_pads[0].dtype) for x in product.factors)
-    dtype, fast = arithmetic_type(product.dtype, product.depth, integers), options.precision == "fast"
-    kind = CudaReducer if product.reduction else CudaBackend
-    backend = kind.for_shape(dtype, min(kinds), product.shape, product.depth, fast, options.method)
-    return backend, fleet
 
 
 def warn_of_rereading(plan: Plan) -> None:

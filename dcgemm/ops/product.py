@@ -52,7 +52,7 @@ class Multiplication(Operation[Planned]):
             for unit, partials in run.kept(executor.each).items()
         }
         remainder = Remainder(plan, kept)
-        executor.emit(Resumed(remainder.share_done, remainder.flops_done, remainder.kept))
+        executor.emit(Resumed(float(remainder.share_done), remainder.flops_done, remainder.kept))
         job = Job(
             product.dtype,
             choice.backend,

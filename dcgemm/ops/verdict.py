@@ -60,24 +60,11 @@ class Verdict:
 
 
 def verify_product(
-    product: Product,
-    result: Source,
-    executor: Executor,
-    *,
-    held: int = 0,
-    unit_error: float = 0,
-    on_gpu: bool = False,
+    product: Product, result: Source, executor: Executor, *, held: int = 0, on_gpu: bool = False
 ) -> Verdict:
-    """Check `result`, which has its stored shape.
-
-    `held` bytes of the budget are taken already. `unit_error` is the relative error of one term a·b, where
-    the arithmetic is coarser than the product's type and options say.
-    """
-    if (
-        executor.options.precision == "fast" and product.dtype == np.complex64
-    ):  # no other type has such a route
-        unit_error += _FP16_TERM
-    tolerance = Tolerance.of(product.dtype, result.dtype, product.depth, product.alpha, unit_error)
+    """Check `result`, which has its stored shape. `held` bytes of the budget are taken already."""
+    in_fp16 = executor.options.precision == "fast" and product.dtype == np.complex64  # its only route
+    tolerance = Tolerance.of(product.dtype, result.dtype, product.depth, product.alpha, _FP16_TERM * in_fp16)
     if on_gpu or executor.options.device == "cuda":  # cuBLAS may add all of K in one chain
         tolerance = replace(tolerance, drift=product.depth / 2 * float(np.finfo(product.dtype).eps))
     *batch, free, depth = range(len(product.shape))

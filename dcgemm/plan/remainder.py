@@ -22,14 +22,10 @@ class Remainder:
 
     @property
     def flops_done(self) -> int:
-        return round(self._share_done * self.plan.problem.flops)
-
-    @property
-    def share_done(self) -> float:
-        return float(self._share_done)
+        return round(self.share_done * self.plan.problem.flops)
 
     @functools.cached_property
-    def _share_done(self) -> Fraction:
+    def share_done(self) -> Fraction:
         problem = self.plan.problem
         portion = functools.cache(self.plan.portion)
         done = sum(problem.computed(unit) * portion(k) for unit, ranges in self.kept.items() for k in ranges)
