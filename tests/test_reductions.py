@@ -95,7 +95,13 @@ def test_the_plan_reads_the_samples_of_many_beams_about_once(time_chunk):
         {}, shape=(262144, 64, 64, 2), chunks=(time_chunk, 64, 64, 2), dtype="int8", compressors=None
     )
     weights, view = np.ones((64, 256, 64), "complex64"), dcgemm.samples(voltages, "pairs").transpose(2, 1, 0)
-    options = {"reduce": "power", "integrate": 4096, "memory": "1GiB", "threads": 2, "dry_run": True}
+    options = {
+        "reduce": "power",
+        "integrate": 4096,
+        "memory": "512MiB" if 4096 % time_chunk == 0 else "1GiB",
+        "threads": 2,
+        "dry_run": True,
+    }
     read = dcgemm.gemm(weights, view, "unwritten.zarr", **options).plan.to_dict()["bytes_read"]
     assert read <= (2 << 30) * (1.01 if 4096 % time_chunk == 0 else 1.5)
 

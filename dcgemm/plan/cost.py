@@ -21,6 +21,7 @@ _HOP_SECONDS = 8e-3  # from the end of a task to the start of one that waited fo
 _DEVICE_TASK_SECONDS = 10e-3  # beside a GPU, one at a time: readers and writers contend for the GIL
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 _FRESH_RATE = 3e9  # bytes per second of memory touched for the first time
+_SLOWEST_FRESH_RATE = 0.4e9  # in a virtual machine whose host has taken the pages back
 
 _MOST_STEPS = 128  # per share: the scheduler remembers every task behind a partial sum
 _LEAST_SHARE_SECONDS = 2.0
@@ -99,7 +100,8 @@ def cost(
         work, step, ramp = _pace_on_device(problem, kernel, tiling, load, slots, workers)
     else:
         work, step, ramp = _pace_on_cores(problem, kernel, tiling, load, slots, workers)
-    ramp += memory / _FRESH_RATE / slots
+    # A reduction gains little from more memory, so it is planned for the machines on which that costs most.
+    ramp += memory / (_SLOWEST_FRESH_RATE if problem.reduction else _FRESH_RATE) / slots
     if cuts:  # the last fold reads its partial sums one after another
         ramp += results.task_seconds * (1 + min(cuts, workers)) / 2 + 3 * _HOP_SECONDS
 
