@@ -1,5 +1,7 @@
 """Power integration and quadratic forms."""
 
+import re
+
 import numpy as np
 import pytest
 import zarr
@@ -56,6 +58,16 @@ def test_an_integration_may_be_longer_than_memory(tmp_path, out):
     assert result.plan.to_dict()["block"][-1] < 1 << 17
     assert result.report.bytes_read == pairs.nbytes + a.nbytes
     assert_powers(result, a, complex_of(pairs), 1 << 19)
+
+
+@pytest.mark.parametrize(("length", "groups"), [(3, 7), (100, 1), (100, 5)])
+def test_in_the_least_budget_each_chunk_still_has_one_writer(length, groups, out):
+    a, b = random((256, 64), seed=1), stored({}, random((64, 2100), seed=2), chunks=(64, 700))
+    options = {"reduce": "power", "integrate": length, "chunks": (256, groups), "threads": 2}
+    with raises(ValueError, "The least that works") as refusal:
+        dcgemm.gemm(a, b, out, memory="1MiB", **options)
+    [least] = re.findall(r'memory="(\w+)"', str(refusal.value))
+    assert_powers(dcgemm.gemm(a, b, out, memory=least, **options), a, b[...], length)
 
 
 def test_powers_of_vectors_of_reals_and_of_nothing():
@@ -139,6 +151,7 @@ def test_quadform_of_a_steering_matrix_stores_only_its_result(out):
         ({"reduce": "power", "integrate": 4}, "leaves 2 after integrations of 4"),
         ({"reduce": "power", "integrate": 0}, "integrate=0"),
         ({"reduce": "power", "c": np.ones((6, 6)), "beta": 1}, "takes no c"),
+        ({"reduce": "power", "alpha": 1e23}, "too large"),
         ({"reduce": "sum"}, 'expected "power"'),
         ({"integrate": 2}, "without a reduction"),
     ],

@@ -185,8 +185,25 @@ def test_coordinates_follow_a_view():
     result = dcgemm.herk(view).to_xarray()
     assert result.dims == ("time", "antenna", "antenna_2")
     assert (list(result.time), list(result.antenna_2)) == ([0, 2], ["b", "c"])
-    with raises(ValueError, "coordinates of the view and its weights"):
+    with raises(ValueError, "coordinates of the view and x's weights"):
         dcgemm.open(array).scale(array[0, ::-1])
+    square = array[:3].real
+    with raises(ValueError, "'time' of x's weights would go with the view's 'antenna'"):
+        dcgemm.open(square).scale(square[:, 0])
+    with raises(ValueError, "would go with"):
+        dcgemm.samples((square, square.T), "parts")
+    with raises(ValueError, "coordinates"):
+        dcgemm.quadform(array, xr.DataArray(np.eye(3), coords={"p": list("abc"), "q": list("cba")}))
+
+
+def test_a_view_stays_with_its_files_when_the_directory_changes(tmp_path, monkeypatch):
+    for number in (1, 2):
+        (tmp_path / str(number)).mkdir()
+        np.save(tmp_path / str(number) / "x.npy", np.full((1, 1), number, "float32"))
+    monkeypatch.chdir(tmp_path / "2")
+    view = dcgemm.open("x.npy").scale("x.npy")
+    monkeypatch.chdir(tmp_path / "1")
+    assert dcgemm.herk(view).array == 16
 
 
 def test_a_view_resumes_and_another_view_does_not(tmp_path, out):

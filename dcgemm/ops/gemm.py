@@ -1,8 +1,11 @@
 """The general matrix product."""
 
+import math
 import time
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from dcgemm.errors import InputValueError
 from dcgemm.ops.operands import open_input
@@ -80,6 +83,8 @@ def _powers(product: Product, reduce: str | None, integrate: int | None) -> Prod
         raise InputValueError(f'reduce={reduce!r:.40}: expected "power"')
     if product.c:
         raise InputValueError("a reduction takes no c. Store the sum, and reduce that")
+    if abs(product.alpha) > math.sqrt(np.finfo(product.dtype).max):
+        raise InputValueError(f"|alpha|² is too large for {product.dtype} arithmetic")
     length, columns = checked("integrate", 1 if integrate is None else integrate, count), product.shape[-1]
     if columns % length:
         raise InputValueError(

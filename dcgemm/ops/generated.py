@@ -12,7 +12,7 @@ import numpy as np
 
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.kernels.cpu.phasors import phasors
-from dcgemm.ops.dtypes import complex_type, require_numbers
+from dcgemm.ops.dtypes import complex_type
 from dcgemm.ops.labels import AxisLabel
 from dcgemm.ops.operands import Input, Opener
 from dcgemm.ops.views import View, view_of
@@ -39,7 +39,8 @@ def generated(function: Callable[..., Any], shape: Any, dtype: Any = "complex64"
     if not callable(function):
         raise InputTypeError(f"function={function!r:.60} cannot be called")
     lengths, kind = checked("shape", shape, _lengths), checked("dtype", dtype, np.dtype)
-    require_numbers("a generated operand", kind)
+    if kind.kind not in "bfc":  # a cast to integers could wrap
+        raise InputTypeError(f"dtype={dtype!r}: a generated operand is complex, floating or boolean")
     check_shape("a generated operand", lengths)
     source = Generated(function, lengths, kind, None if key is None else checked("key", key, digest))
     for _ in source.read(tuple(range(min(length, 2)) for length in lengths), Porter()):

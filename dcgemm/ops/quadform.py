@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dcgemm.errors import InputValueError
+from dcgemm.ops.labels import matched
 from dcgemm.ops.operands import open_input
 from dcgemm.ops.product import run_product
 from dcgemm.ops.result import Result
@@ -26,9 +27,9 @@ def quadform(a: Any, r: Any, out: Any = None, **options: Any) -> Result:
     rows, square = (open_input(*named, parsed, output.location) for named in (("a", a), ("r", r)))
     if len(square.shape) < 2 or square.shape[-2] != square.shape[-1]:
         raise InputValueError(f"r has shape {square.shape}, but quadform needs square matrices")
-    product = state_product(
-        *oriented(rows, square, ("N", "N")), None, 1, 0, parsed, {"operation": "quadform"}
-    )
+    left, right = oriented(rows, square, ("N", "N"))
+    matched("a's columns and r's", rows.labels[-1], square.labels[-1])
+    product = state_product(left, right, None, 1, 0, parsed, {"operation": "quadform"})
     columns = max(square.shape[-1], 1)  # even an empty sum has a result
     reduced = replace(
         product,

@@ -8,8 +8,8 @@ from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.ops.dtypes import require_signed
 from dcgemm.ops.operands import Input, Opener, as_records
 from dcgemm.ops.stating import check_choice
-from dcgemm.ops.steps import beside, joined, text
-from dcgemm.ops.views import View, view_of
+from dcgemm.ops.steps import beside, joined, refuse_misaligned, text
+from dcgemm.ops.views import View, anchored, view_of
 from dcgemm.spec.samples import nibble_type
 from dcgemm.store.elementwise import as_numbers
 from dcgemm.store.samples import Nibbles, Pairs, Parts
@@ -48,6 +48,7 @@ def samples(
     ):
         if value is not None and format != owner:
             raise InputValueError(f"{name} concerns the format {owner!r}, not {format!r}")
+    x = [*map(anchored, x)] if format == "parts" and isinstance(x, tuple | list) else anchored(x)
     make = {
         "pairs": partial(_pairs, x),
         "ci4": partial(_ci4, x, "ri" if order is None else order, 0 if offset is None else offset),
@@ -98,5 +99,6 @@ def _parts(given: Any, opener: Opener) -> Input:
         raise InputValueError(f"the real part has shape {real.shape}, but the imaginary {imaginary.shape}")
     for part in (real, imaginary):
         require_signed(part.name, part.stored.dtype)
+    refuse_misaligned(real, imaginary)
     both = Parts(real.stored, beside(real, imaginary.stored))
     return joined(real, imaginary).through(as_numbers(both), f".parts({text(imaginary)})")

@@ -96,7 +96,7 @@ def _warn_of_pairs(operand: Input) -> None:
         warnings.warn(
             f"{name} holds integers with a last axis of 2, and is taken as real. If those are (re, im), pass "
             f'dcgemm.samples({name}, "pairs") or --{name}-samples pairs. If not, pass dcgemm.open({name})',
-            stacklevel=2,
+            stacklevel=1,
         )
 
 

@@ -14,7 +14,7 @@ from dcgemm.ops.dtypes import complex_type
 from dcgemm.ops.generated import BLOCK, SCRATCH
 from dcgemm.ops.labels import AxisLabel
 from dcgemm.ops.operands import Input, Opener
-from dcgemm.ops.views import View, view_of
+from dcgemm.ops.views import View, anchored, view_of
 from dcgemm.spec.arrays import Array, DType, Piece, Reused
 from dcgemm.spec.options import checked
 from dcgemm.spec.problem import Layout
@@ -35,7 +35,7 @@ def steering(directions: Any, positions: Any, wavelength: Any = 1, *, dtype: Any
     )
     if not lengths.all():
         raise InputValueError("wavelength holds a zero")
-    return view_of(partial(_steering, directions, places, lengths, complex_type(dtype)))
+    return view_of(partial(_steering, anchored(directions), places, lengths, complex_type(dtype)))
 
 
 @dataclass(frozen=True)

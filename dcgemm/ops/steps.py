@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dcgemm.errors import InputIndexError, InputTypeError, InputValueError
-from dcgemm.ops.labels import AxisLabel, matched, refuse_swapped, view_labels
+from dcgemm.ops.labels import AxisLabel, matched, view_labels
 from dcgemm.ops.operands import Input, Opener, with_numbers
 from dcgemm.ops.stating import check_choice
 from dcgemm.spec.options import checked, count
@@ -110,11 +110,7 @@ def scaled(x: Input, opener: Opener, given: Any) -> Input:
     missing = len(x.shape) - len(weights.shape)
     if missing < 0 or any(n not in (1, m) for n, m in zip(weights.shape, x.shape[missing:], strict=True)):
         raise InputValueError(f"weights of shape {weights.shape} do not broadcast to the view's {x.shape}")
-    pairs = list(zip(x.labels[missing:], weights.labels, strict=True))
-    refuse_swapped("the view and its weights", x.labels[missing:], weights.labels)
-    for length, pair in zip(weights.shape, pairs, strict=True):
-        if length != 1:
-            matched("the view and its weights", *pair)
+    refuse_misaligned(x, weights)
 
     (source, conjugate), (factors, of_weights) = unexpanded(x.stored), unexpanded(weights.stored)
     factors = as_numbers(beside(x, factors), conjugate != of_weights)  # conj(x)·w = conj(x·conj(w))
@@ -124,6 +120,19 @@ def scaled(x: Input, opener: Opener, given: Any) -> Input:
 
 def inverted(x: Input, _: Opener) -> Input:
     return x.through(IsZero(x.stored), ".is_zero()")
+
+
+def refuse_misaligned(x: Input, other: Input) -> None:
+    """Their last axes are paired by position, which their names and coordinates must not contradict."""
+    names = [label.name for label in x.labels]
+    for ours, theirs, length in zip(x.labels[::-1], other.labels[::-1], other.shape[::-1], strict=False):
+        if length != 1 and theirs.name and theirs.name != ours.name and theirs.name in names:
+            raise InputValueError(
+                f"the axis {theirs.name!r} of {other.name} would go with the view's {ours.name!r}, as axes "
+                "are paired from the last. Transpose it, or add axes with [..., None]"
+            )
+        if length != 1:
+            matched(f"the view and {other.name}", ours, theirs)
 
 
 def beside(x: Input, other: Source) -> Source:

@@ -1,6 +1,7 @@
 """Lazy views of operands: what a caller may do to one before it is multiplied."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +17,7 @@ from dcgemm.spec.arrays import Array, DType
 from dcgemm.spec.options import Options
 from dcgemm.spec.region import Shape, whole
 from dcgemm.store.fingerprint import digest
+from dcgemm.store.location import is_url, local_path
 from dcgemm.store.source import Porter, read_into
 
 
@@ -23,12 +25,17 @@ def open(x: Any, *, storage_options: Mapping[str, Any] | None = None) -> "View":
     """A lazy view of any operand. Only its metadata is read now."""
     if isinstance(x, View) and storage_options is None:
         return x
-    return view_of(partial(_as_it_is, x), storage_options)
+    return view_of(partial(_as_it_is, anchored(x)), storage_options)
 
 
 def view_of(make: Callable[[Opener], Input], storage_options: Mapping[str, Any] | None = None) -> "View":
     options = Options.parse({"storage_options": storage_options})
     return View(make, options.storage_options, make(Opener("x", options)))
+
+
+def anchored(x: Any) -> Any:
+    """Each call opens a view's paths again, perhaps from another directory."""
+    return local_path(os.fspath(x)) if isinstance(x, str | os.PathLike) and not is_url(os.fspath(x)) else x
 
 
 def _as_it_is(x: Any, opener: Opener) -> Input:
@@ -86,7 +93,7 @@ class View(Recipe):
 
     def scale(self, weights: Any) -> "View":
         """Times gains, weights or a mask: any operand that broadcasts to it. A zero also removes NaN."""
-        return self._then(steps.scaled, weights)
+        return self._then(steps.scaled, anchored(weights))
 
     def __invert__(self) -> "View":
         """True where it is zero or false, so that `v.scale(~flags)` leaves out what is flagged."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from dcgemm.spec.arrays import Array, DType, Piece, Reused, strips
 from dcgemm.spec.problem import Layout
-from dcgemm.spec.region import Region, index, within
+from dcgemm.spec.region import Region, index, round_up, within
 from dcgemm.spec.samples import expand, holds_integers, numeric_type, parts_of
 from dcgemm.store.fingerprint import digest
 from dcgemm.store.source import Porter, Source, View, read_whole
@@ -79,7 +79,15 @@ class Joint(View):
     def layout(self) -> Layout:
         first, other = self.source.layout, self.other.layout
         held = min(self._piece, math.prod(other.shape)) * other.itemsize
-        share = math.prod(other.shape) * other.itemsize / max(math.prod(first.shape) * first.itemsize, 1)
+        # Each piece of the first decodes all the chunks of the other that it meets.
+        met = (
+            round_up(min(ours, n), theirs)
+            for ours, theirs, n in zip(first.unit, other.unit, other.shape, strict=True)
+        )
+        share = math.prod(other.shape) / max(math.prod(first.shape), 1)
+        if not (first.exact or other.exact):
+            share = math.prod(met) / math.prod(first.unit)
+        share *= other.itemsize / first.itemsize
         both = replace(
             first,
             stored_ratio=first.stored_ratio + share * other.stored_ratio,

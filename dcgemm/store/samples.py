@@ -25,7 +25,10 @@ class Pairs(View):
     def layout(self) -> Layout:
         stored = self.source.layout
         pairs = in_strips(stored.with_axis(len(stored.shape) - 1), self.dtype)
-        return replace(pairs, stored_ratio=stored.stored_ratio) if stored.exact else pairs
+        if not stored.exact:
+            return pairs
+        apart = 2 * stored.scratch * (stored.unit[-1] == 1)  # to read the imaginary parts too
+        return replace(pairs, stored_ratio=stored.stored_ratio, scratch=pairs.scratch + apart)
 
     def read(self, region: Region, porter: Porter) -> Iterator[Piece]:
         dtype, room = self.dtype, Reused()
