@@ -48,13 +48,13 @@ class Job:
             raise InputValueError(f"{name} is missing. Give it, or simulate it")
         where = str(given.store_path) if isinstance(given, zarr.Array) else given
         path = _absolute(where) if isinstance(where, str | os.PathLike) else None
-        if path and (f"{path}/".startswith(f"{self.path}/") or self.path.startswith(f"{path}/")):
-            raise InputValueError(f"out: {self.path} overlaps {name}, at {path}. Choose another path")
         if hasattr(
             given, "drop_vars"
         ):  # xarray's coordinates would clash with ours, and outlive an overwrite
             given = given.drop_vars(list(given.coords))
+        self._keep_clear_of(name, path)
         view = dcgemm.open(given, storage_options=self.options.storage_options)
+        self._keep_clear_of(name, *view.paths)
         self._inputs[name] = path and re.sub(r"(?<=://)[^/]*@|\?.*", "", path), view  # without credentials
         return view
 
@@ -118,6 +118,11 @@ class Job:
             from . import plots  # Matplotlib is optional
 
             plots.save(getattr(plots, self.workflow)(*arguments), self.plot)
+
+    def _keep_clear_of(self, name: str, *paths: str | None) -> None:
+        for path in filter(None, paths):
+            if f"{path}/".startswith(f"{self.path}/") or self.path.startswith(f"{path}/"):
+                raise InputValueError(f"out: {self.path} overlaps {name}, at {path}. Choose another path")
 
     def _identities(self) -> dict[str, Any]:
         return {

@@ -8,8 +8,8 @@ from dcgemm.cli.printing import show
 from dcgemm.cli.views import FLAGS, with_views
 
 OPTIONS = (
-    "memory client threads device device_memory precision method dtype attrs overwrite missing verify "
-    "dry_run progress report storage_options scratch timeout"
+    "memory client scheduler_file threads device device_memory precision method dtype attrs overwrite "
+    "missing verify dry_run progress report storage_options scratch timeout"
 )
 # A flag without a metavar is a switch.
 _FLAGS = {

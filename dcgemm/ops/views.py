@@ -73,6 +73,11 @@ class View(Recipe):
         """The names of its axes, as far as they have any."""
         return tuple(label.name for label in self._seen.labels)
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Of the stored arrays that it reads, its weights' too."""
+        return self._seen.places
+
     def __getitem__(self, key: Any) -> "View":
         """Integers, slices, `...` and `None`, as in NumPy."""
         return self._then(steps.indexed, key)
