@@ -13,6 +13,7 @@ import pytest
 import xarray
 import zarr
 
+import dcgemm
 from dcgemm.cli.main import main
 from dcgemm.workflows import beamform, coils, correlate, image, named, steps
 from tests.mishaps import assert_does_not_open, before_writes, cut_off
@@ -62,8 +63,9 @@ def test_another_call_needs_overwrite_which_spares_what_is_not_ours(voltages, ou
         correlate.run(voltages, out, integrate=50, exclude=0)
     with raises(FileExistsError, "never replaced"):
         beamform.run(voltages, out, overwrite=True, **BEAMS)
-    with raises(ValueError, "overlaps voltages"):
-        correlate.run(out / "vis", out, overwrite=True)
+    for inside in (out / "vis", dcgemm.open(out / "vis")[0]):
+        with raises(ValueError, "overlaps voltages"):
+            correlate.run(inside, out, overwrite=True)
     with raises(ValueError, "memory"):
         correlate.run(voltages, out, overwrite=True, memory=1000)
     assert snapshot(out) == before
@@ -185,6 +187,7 @@ def test_the_manuals_commands_run(tmp_path, monkeypatch, capsys):
 MEASURE = """
 import re
 from pathlib import Path
+import dcgemm
 from dcgemm.workflows import beamform
 
 def status(name):
