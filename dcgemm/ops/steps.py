@@ -151,7 +151,9 @@ def carried(source: Source) -> Source:
 def joined(x: Input, other: Input) -> Input:
     """`x`, which now also reads another operand."""
     if x.staging and other.staging:
-        raise InputTypeError(f"{x.name} and {other.name} are both Dask arrays. Combine them in Dask instead")
+        raise InputTypeError(
+            f"{x.name} and {other.name} are both Dask arrays. Combine them in Dask, or pass their paths"
+        )
     return replace(x, staging=x.staging or other.staging, other_places=(*x.other_places, *other.places))
 
 

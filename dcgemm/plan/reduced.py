@@ -47,7 +47,8 @@ def plan_reduced(
         plan, chunks = planned(0)  # the smallest, so that a refusal names the true least budget
     *outer, strip = plan.tiling.patch
     columns = max(strip, min(plan.out.unit[-1], problem.shape[-1]))
-    assert columns % plan.out.unit[-1] == 0 or columns == problem.shape[-1], "a unit would have two writers"
+    # Whole units, or one would have two writers.
+    assert columns % plan.out.unit[-1] == 0 or columns >= problem.shape[-1] or not all(problem.shape)
     tiling, pad = replace(plan.tiling, patch=(*outer, columns)), plan.tiling.pad[-1]
     written = all(problem.shape) and result_writes(problem, plan.out, tiling).nbytes
     cost = replace(plan.cost, bytes_written=round(written))
