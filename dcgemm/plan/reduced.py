@@ -70,4 +70,4 @@ def _chunks(problem: Problem, reduction: Reduction, memory: int) -> Shape:
         1, min(problem.depth, _LEAST_DEPTH) // max(shape[-1], 1)
     )  # of A, for each element of the result
     itemsize = reduction.sum_type(problem.dtype).itemsize
-    return choose_chunks(shape, itemsize, memory // row, (*nesting, least))
+    return choose_chunks(shape, itemsize, min(memory, 8 * memory // row), (*nesting, least))
