@@ -326,7 +326,7 @@ def test_a_npy_file_has_no_checksums_but_counts_only_if_it_is_read(tmp_path):
 def test_an_empty_product_has_a_report_and_a_plan(out, shape):
     result = dcgemm.gemm(random(shape), random(shape), out, op_b="T", progress=True)
     assert result.report.flops == result.plan.to_dict()["flops"] == 0
-    assert "GFLOP/s" in repr(result)
+    assert "occupancy" in repr(result)
     assert "tasks" in str(result.plan)
 
 
