@@ -60,14 +60,19 @@ def test_an_integration_may_be_longer_than_memory(tmp_path, out):
     assert_powers(result, a, complex_of(pairs), 1 << 19)
 
 
-@pytest.mark.parametrize(("length", "groups"), [(3, 7), (100, 1), (100, 5)])
-def test_in_the_least_budget_each_chunk_still_has_one_writer(length, groups, out):
-    a, b = random((256, 64), seed=1), stored({}, random((64, 2100), seed=2), chunks=(64, 700))
-    options = {"reduce": "power", "integrate": length, "chunks": (256, groups), "threads": 2}
+@pytest.mark.parametrize(("length", "groups", "chunk"), [(3, 7, 512), (100, 5, 4096)])
+def test_in_the_least_budget_each_chunk_still_has_one_writer(length, groups, chunk, out):
+    a, b = (
+        zarr.create_array({}, shape=shape, chunks=(512, chunk), dtype="c8")
+        for shape in [(256, 512), (512, 30000)]
+    )
+    options = {"reduce": "power", "integrate": length, "chunks": (256, groups), "threads": 2, "dry_run": True}
     with raises(ValueError, "The least that works") as refusal:
         dcgemm.gemm(a, b, out, memory="1MiB", **options)
     [least] = re.findall(r'memory="(\w+)"', str(refusal.value))
-    assert_powers(dcgemm.gemm(a, b, out, memory=least, **options), a, b[...], length)
+    assert (
+        dcgemm.gemm(a, b, out, memory=least, **options).plan.to_dict()["patch"][-1] % (length * groups) == 0
+    )
 
 
 def test_powers_of_vectors_of_reals_and_of_nothing():

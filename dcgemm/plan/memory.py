@@ -72,9 +72,8 @@ def footprint(
     window, strips = 0, 1
     if reduction := problem.reduction:
         strips = ceil_div(min(out.unit[-1], problem.shape[-1]), patch[-1])
-        groups = strips * patch[-1] // reduction.length + 2 * pieces(
-            patch[-1], tiling.pad[-1], tiling.block[-1]
-        )
+        blocks = pieces(patch[-1], tiling.pad[-1], tiling.block[-1])  # each may cut a group at both ends
+        groups = strips * patch[-1] // reduction.length + 2 * blocks
         patch_bytes = math.prod(patch[:-1]) * groups * reduction.sum_type(problem.dtype).itemsize
         window += (STEPS_IN_FLIGHT + (strips > 1)) * patch_bytes
         scratch += window * on_device

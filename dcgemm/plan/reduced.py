@@ -19,7 +19,7 @@ from dcgemm.spec.region import Shape, ceil_div
 from dcgemm.spec.resources import Fleet, KernelModel
 
 _CHUNK_FLOPS = 2e11  # a few seconds of a core: a failure costs whole chunks, and workers share out no less
-_LEAST_DEPTH = 1024
+_LONGEST_ROW = 1024  # that a pad need hold at once
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,8 +66,6 @@ def _chunks(problem: Problem, reduction: Reduction, memory: int) -> Shape:
     least = max(1, min(along // math.gcd(along, reduction.length), 4 * along // reduction.length))
     groups = least << max(0, int(math.log2(_CHUNK_FLOPS / max(group_flops * least, 1))))
     shape = (*outer, min(groups, columns // reduction.length))
-    row = max(
-        1, min(problem.depth, _LEAST_DEPTH) // max(shape[-1], 1)
-    )  # of A, for each element of the result
+    row = max(1, min(problem.depth, _LONGEST_ROW) // max(shape[-1], 1))  # of A, for each element of a chunk
     itemsize = reduction.sum_type(problem.dtype).itemsize
     return choose_chunks(shape, itemsize, min(memory, 8 * memory // row), (*nesting, least))

@@ -47,11 +47,9 @@ class Search:
         if problem.hermitian:  # patches are square, and advance along rows
             self.ladders[self.axes - 1], self.ladders[-2] = [0], [Side.A]
         if problem.reduction:  # K is never cut, but a write unit may stream past in strips of columns
-            columns = ladder(problem.shape[-1], input_chunk(problem, self.axes - 1), 64)
             units = self.ladders[self.axes - 1]
-            self.ladders[self.axes - 1] = [
-                strip for strip in columns if strip < min(units[0], out.unit[-1])
-            ] + units
+            strips = ladder(problem.shape[-1], input_chunk(problem, self.axes - 1), 64)
+            units[:0] = (strip for strip in strips if strip < min(units[0], out.unit[-1]))
             self.ladders[self.axes + 1] = [1]
         self.scores: dict[Point, float] = {}
         self._trials = 0.0

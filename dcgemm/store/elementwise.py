@@ -79,13 +79,10 @@ class Joint(View):
     def layout(self) -> Layout:
         first, other = self.source.layout, self.other.layout
         held = min(self._piece, math.prod(other.shape)) * other.itemsize
-        # Each piece of the first decodes all the chunks of the other that it meets.
-        met = (
-            round_up(min(ours, n), theirs)
-            for ours, theirs, n in zip(first.unit, other.unit, other.shape, strict=True)
-        )
-        share = math.prod(other.shape) / max(math.prod(first.shape), 1)
-        if not (first.exact or other.exact):
+        if first.exact or other.exact:
+            share = math.prod(other.shape) / max(math.prod(first.shape), 1)
+        else:  # each chunk of the first decodes all those of the other that it meets
+            met = map(round_up, map(min, first.unit, other.shape), other.unit)
             share = math.prod(met) / math.prod(first.unit)
         share *= other.itemsize / first.itemsize
         both = replace(
