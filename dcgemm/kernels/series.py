@@ -1,6 +1,6 @@
 """The back end of `series`, which is the product (functions × terms) · (terms × x).
 
-The powers would outweigh the result, and each is used only a few times. So they live no longer than a
+The powers would outweigh the result, and each is used only a few times. So they exist only within a
 kernel's panel, and the planner sees all terms as one step of K: A holds the functions' numbers, and B holds
 x. Pads reduce the argument, products build the powers and multiply, and combines finish the sums.
 """

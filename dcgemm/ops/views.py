@@ -123,7 +123,7 @@ class View(Recipe):
             return np.asarray(read_into(values, operand.stored, whole(self.shape), Porter()), dtype)
 
     def __repr__(self) -> str:
-        return f"<dcgemm.View {self.shape} {self.dtype}: {self._seen.place or 'array'}{self._seen.steps}>"
+        return f"<dcgemm.View {self.shape} {self.dtype}: {steps.text(self._seen)}>"
 
     def _opened(self, opener: Opener) -> Input:
         if self._storage_options:

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dcgemm.kernels.protocol import Buffer
-from dcgemm.runtime.job import Job, Outbox
+from dcgemm.runtime.job import Job, parcels_of
 from dcgemm.runtime.phase import Receipt
 from dcgemm.runtime.workspace import Workspace
 from dcgemm.spec.arrays import Array, Piece
@@ -44,7 +43,7 @@ def combine(
     Of the partial sums that will be folded into a result, the first takes the beta·C.
     """
     job = workspace.job
-    sink = replace(job.sink, parcels=[]) if isinstance(job.sink, Outbox) else job.sink
+    sink = job.sink_for_task()
 
     def assemble(part: Region, target: Array) -> None:
         for block, splits in zip(blocks, sums, strict=True):
@@ -67,7 +66,7 @@ def combine(
                 assemble(unit, target)
             if addend is not None:
                 add_scaled(target, job.beta, addend[index(within(unit, region))])
-    return Receipt(workspace.take_counts(), sink.parcels if isinstance(sink, Outbox) else None)
+    return Receipt(workspace.take_counts(), parcels_of(sink))
 
 
 def _from_lower_triangle(assemble: Assemble, uplo: str, region: Region, target: Array) -> None:

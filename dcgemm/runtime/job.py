@@ -45,6 +45,11 @@ class Outbox:
         raise AssertionError("the caller discards the partial sums that it holds")
 
 
+def parcels_of(sink: Sink) -> list[tuple[Region, Partial, Array]] | None:
+    """What a task must send back, if it could not write it."""
+    return sink.parcels if isinstance(sink, Outbox) else None
+
+
 @dataclass(frozen=True)
 class Job:
     """sink = alpha·A·B + beta·C."""
@@ -68,6 +73,10 @@ class Job:
             addend=self.addend and self.addend.portable(),
             sink=Outbox(self.sink.layout, written) if self.sink.layout.resident else self.sink,
         )
+
+    def sink_for_task(self) -> Sink:
+        """An outbox holds one task's parcels."""
+        return replace(self.sink, parcels=[]) if isinstance(self.sink, Outbox) else self.sink
 
     def check(self) -> None:
         for operand in (*self.factors, self.addend):

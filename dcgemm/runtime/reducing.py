@@ -16,7 +16,7 @@ from dcgemm.plan.planner import Plan
 from dcgemm.plan.reduced import Reduced
 from dcgemm.plan.tiling import divide
 from dcgemm.runtime.graph import GraphBuilder
-from dcgemm.runtime.job import Job, Outbox
+from dcgemm.runtime.job import Job, parcels_of
 from dcgemm.runtime.multiplying import Multiplying
 from dcgemm.runtime.phase import Instruction, Needs, Receipt, Release, Submit
 from dcgemm.runtime.pool import mapped
@@ -61,12 +61,12 @@ def combine(
     workspace: Workspace[Job], region: Region, parts: Sequence[Region], sums: Sequence[Array]
 ) -> Receipt:
     job = workspace.job
-    sink = replace(job.sink, parcels=[]) if isinstance(job.sink, Outbox) else job.sink
+    sink = job.sink_for_task()
     with workspace.moving("combine") as porter:
         for unit, target in sink.filling(region, None, porter):
             workspace.stop_if_closed()
             _add_up(target, unit, parts, sums, job.alpha.real)
-    return Receipt(workspace.take_counts(), sink.parcels if isinstance(sink, Outbox) else None)
+    return Receipt(workspace.take_counts(), parcels_of(sink))
 
 
 @np.errstate(all="ignore")

@@ -38,6 +38,11 @@ def within(region: Region, outer: Region) -> Region:
     return tuple(range(r.start - o.start, r.stop - o.start) for r, o in zip(region, outer, strict=True))
 
 
+def unbroadcast(region: Region, shape: Shape) -> Region:
+    """The part of an array of this shape that broadcasts to the region."""
+    return tuple(range(1) if length == 1 else span for span, length in zip(region, shape, strict=True))
+
+
 def index(region: Region) -> Any:
     """Selects the region as a view, even of an array with no axes."""
     return tuple(slice(r.start, r.stop) for r in region) or ...

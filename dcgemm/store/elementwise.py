@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from dcgemm.spec.arrays import Array, DType, Piece, Reused, strips
 from dcgemm.spec.problem import Layout
-from dcgemm.spec.region import Region, index, round_up, within
+from dcgemm.spec.region import Region, index, round_up, unbroadcast, within
 from dcgemm.spec.samples import expand, holds_integers, numeric_type, parts_of
 from dcgemm.store.fingerprint import digest
 from dcgemm.store.source import Porter, Source, View, read_whole
@@ -110,14 +111,7 @@ class Joint(View):
         """Strips of both. The other is read once for each piece of the first."""
         # A porter for each depth of nesting, since the first may be a view of this kind too.
         own, first = porter.beside("other"), porter.beside("first")
-        lengths = self.other.layout.shape
-
-        def theirs(region: Region) -> Region:
-            return tuple(
-                range(1) if length == 1 else span for span, length in zip(region, lengths, strict=True)
-            )
-
-        most = self._piece
+        theirs, most = partial(unbroadcast, shape=self.other.layout.shape), self._piece
         for piece in self.source.read(region, first):
             for outer, some in strips(*piece, most):
                 others = read_whole(self.other, theirs(outer), own)

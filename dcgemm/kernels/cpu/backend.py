@@ -9,7 +9,7 @@ import numpy as np
 
 from dcgemm.kernels.batches import stacks
 from dcgemm.kernels.cpu.pack import pack_kernel
-from dcgemm.kernels.cpu.product import product_kernel
+from dcgemm.kernels.cpu.product import DEPTH_PANEL, product_kernel
 from dcgemm.kernels.cpu.target import Target
 from dcgemm.kernels.cpu.tile import Tile, choose_tile, planes_of
 from dcgemm.kernels.protocol import Cancellation
@@ -18,7 +18,6 @@ from dcgemm.spec.region import Region, Shape, ceil_div, index, shape_of, whole
 from dcgemm.spec.resources import KernelModel, Side
 from dcgemm.spec.samples import expand
 
-_DEPTH_PANEL = 256
 _CONVERTED_BYTES = 256 << 10  # other types are converted in strips that stay in L2
 
 
@@ -88,7 +87,7 @@ class CpuBackend:
             self.dtype.itemsize,
             flop_rate=flops_per_cycle * self.target.clock,
             pack_rate=8e9,
-            depth_panel=_DEPTH_PANEL,
+            depth_panel=DEPTH_PANEL,
             scratch=_CONVERTED_BYTES,
         )
 

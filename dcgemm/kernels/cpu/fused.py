@@ -17,11 +17,10 @@ from numba.extending import intrinsic
 
 from dcgemm.kernels.cpu import product
 from dcgemm.kernels.cpu.jit import Kernel, compile_variant, strided
-from dcgemm.kernels.cpu.product import multiply_tile
+from dcgemm.kernels.cpu.product import DEPTH_PANEL, multiply_tile
 from dcgemm.kernels.cpu.tile import Tile, passes_of, planes_of
 from dcgemm.spec.arrays import Array, DType
 
-DEPTH_PANEL = 256
 A_PANELS = 4  # packed at once, so that whole cache lines of the block are used
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

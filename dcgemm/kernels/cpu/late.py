@@ -14,8 +14,9 @@ import numpy as np
 
 from dcgemm.kernels.batches import stacks
 from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.kernels.cpu.fused import A_PANELS, DEPTH_PANEL, describe, fused_kernel
+from dcgemm.kernels.cpu.fused import A_PANELS, describe, fused_kernel
 from dcgemm.kernels.cpu.late_model import LONGEST_CHAIN, LateModel
+from dcgemm.kernels.cpu.product import DEPTH_PANEL
 from dcgemm.kernels.cpu.turn import copy_into
 from dcgemm.kernels.protocol import Cancellation
 from dcgemm.spec.arrays import BYTE, Allocate, Array, DType, Piece, Reused, strips
@@ -29,6 +30,7 @@ from dcgemm.spec.region import (
     index,
     round_up,
     shape_of,
+    unbroadcast,
     whole,
     within,
 )
@@ -52,8 +54,7 @@ class Turned:
 
     def within(self, region: Region) -> Array:
         """Some (*batch, K, rows) of it. Batch axes of length 1 broadcast."""
-        spans = (span if n > 1 else range(1) for span, n in zip(region, self.values.shape, strict=True))
-        part: Array = self.values[index(tuple(spans))]
+        part: Array = self.values[index(unbroadcast(region, self.values.shape))]
         return part
 
     def numbers(self, region: Region, dtype: DType, room: Reused) -> Array:

@@ -23,6 +23,7 @@ from dcgemm.spec.arrays import Array, DType
 Value = Any  # of LLVM IR
 Sums = list[list[list[Value]]]  # [row][vector][plane]: stack slots, which LLVM turns into registers
 
+DEPTH_PANEL = 256  # steps of K that a tile sums in registers
 _UNROLL = 4
 _CACHE_LINE = 64
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
