@@ -55,7 +55,7 @@ def test_the_measured_matrices(name, entries, squares, trace, shared_data, tmp_p
         CLEAN.replace("\n", "\r").replace("comment", "Küste").encode("latin-1"),
         CLEAN.replace("1500", "+0.15D+04").replace("1 3 ", "\n  1\t3   ").encode(),
         (CLEAN.rstrip() + " ").encode(),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
     ],
 )
 def test_a_file_as_it_is_really_saved(content, tmp_path, out):
