@@ -17,10 +17,10 @@ import zarr
 import dcgemm
 from benchmarks.cases import SHAPES, Case, cube
 from benchmarks.harness import Bench, Operands, heading, row
-from dcgemm.kernels.cuda.backend import CudaBackend
-from dcgemm.kernels.cuda.gpu import find_gpu
-from dcgemm.kernels.cuda.library import cupy
-from dcgemm.spec.region import ceil_div
+from dcgemm.backends.cuda.backend import CudaBackend
+from dcgemm.backends.cuda.gpu import find_gpu
+from dcgemm.backends.cuda.library import cupy
+from dcgemm.core.region import ceil_div
 
 SQUARES = [cube(n, n, n) for n in (4096, 8192, 16384)]
 # The Hermitian products of the users' shapes stand here as general ones.

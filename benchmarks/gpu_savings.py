@@ -10,10 +10,11 @@ from benchmarks.cases import Case, cube
 from benchmarks.gpu import backend_for, bursts, errors, noise, ours
 from benchmarks.harness import Bench, heading, row
 from benchmarks.methods import LOPSIDED
-from dcgemm.kernels.cuda import cublas, elements, symmetric
-from dcgemm.kernels.cuda.lanes import borrowed_lane
-from dcgemm.kernels.cuda.library import cupy
-from dcgemm.spec.region import ceil_div, cells, index, whole
+from dcgemm.backends.cuda.kernels import cublas, elements
+from dcgemm.backends.cuda.kernels import hemv as hemv_kernels
+from dcgemm.backends.cuda.library import cupy
+from dcgemm.backends.cuda.streams import borrowed_stream
+from dcgemm.core.region import ceil_div, cells, index, whole
 
 _METHODS, _TYPES = ("4m", "3m"), ("complex64", "complex128")
 _LARGE = [
@@ -109,18 +110,18 @@ def _race_hemv(bench: Bench, name: str, dtype: str, side: int) -> dict[str, floa
     n, conjugate = 16 * side, name == "hemv"
     a, x = noise((n, n), dtype, 0), cupy.ascontiguousarray(noise((8, n), dtype, 1))
     a = cupy.asfortranarray(a + (a.conj().T if conjugate else a.T))
-    tray, y = symmetric.Tray(a.nbytes + (1 << 20), a.dtype, cupy.empty), cupy.empty_like(x)
+    tray, y = hemv_kernels.Tray(a.nbytes + (1 << 20), a.dtype, cupy.empty), cupy.empty_like(x)
     zero, one = (np.array(scalar, dtype) for scalar in (0, 1))
     cupy.cuda.Device().synchronize()
-    with borrowed_lane() as lane:
+    with borrowed_stream() as lane:
         for rows, columns in cells(whole(a.shape), (side, side)):
             if rows.start >= columns.start:
                 assert tray.put(lane, rows.start, columns.start, a[index((rows, columns))].get())
 
     def one_pass(x: Any, y: Any) -> None:
-        sums = symmetric.new_sums(x, cupy.empty)
+        sums = hemv_kernels.new_sums(x, cupy.empty)
         tray.add_to(sums, x, True, conjugate)
-        symmetric.round_sums(sums, y)
+        hemv_kernels.round_sums(sums, y)
 
     contenders = {"ours": partial(one_pass, x[:1], y[:1]), "eight": partial(one_pass, x, y)}
     contenders |= {

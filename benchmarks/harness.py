@@ -20,8 +20,8 @@ import zarr
 from dask.system import CPU_COUNT
 
 from benchmarks.cases import Case, Shape
-from dcgemm.kernels.cpu.target import host_target
-from dcgemm.spec.region import Region, cells, index, shape_of, whole
+from dcgemm.backends.cpu.target import host_target
+from dcgemm.core.region import Region, cells, index, shape_of, whole
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import Bench, heading, noise, row
 from benchmarks.openblas import routine
-from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.kernels.cpu.symmetric import add_both_ways, add_diagonal, symmetric_kernel
-from dcgemm.kernels.cpu.target import host_target
-from dcgemm.kernels.protocol import Cancellation
+from dcgemm.backends.cpu.backend import CpuBackend
+from dcgemm.backends.cpu.hemv_kernel import add_both_ways, add_diagonal, symmetric_kernel
+from dcgemm.backends.cpu.target import host_target
+from dcgemm.backends.protocol import Cancellation
+from dcgemm.core.region import Shape, cells, index, shape_of, whole
 from dcgemm.runtime.pool import Pool, mapped
-from dcgemm.spec.region import Shape, cells, index, shape_of, whole
 
 # The shape of A, (batch, N, K), and of the blocks in which we take it.
 _HERKS = [

@@ -30,7 +30,7 @@ def correlation(bench: Bench) -> None:
 
     def tuned() -> Any:
         def one(pairs: Any) -> Any:
-            # Turned while each sample is one 16-bit word, which is the quickest that NumPy can.
+            # Transposed while each sample is one 16-bit word, which is the quickest that NumPy can.
             words = np.ascontiguousarray(pairs.view(np.int16)[..., 0].transpose(2, 0, 1))
             result = np.empty((1, channels, antennas, antennas), np.complex64)
             for channel, some in enumerate(words):

@@ -10,12 +10,12 @@ from threadpoolctl import threadpool_limits
 from benchmarks.cases import SHAPES, Case, cube
 from benchmarks.harness import Bench, heading, noise, row
 from benchmarks.peak import fma_peak
-from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.kernels.cpu.target import host_target
-from dcgemm.kernels.protocol import Cancellation
+from dcgemm.backends.cpu.backend import CpuBackend
+from dcgemm.backends.cpu.target import host_target
+from dcgemm.backends.model import Side
+from dcgemm.backends.protocol import Cancellation
+from dcgemm.core.region import whole
 from dcgemm.runtime.pool import Pool
-from dcgemm.spec.region import whole
-from dcgemm.spec.resources import Side
 
 
 class Stages:

@@ -18,7 +18,7 @@ import dcgemm
 from benchmarks.cases import SQUARE
 from benchmarks.harness import Bench, heading, noise, row
 from benchmarks.stores import Ours
-from dcgemm.runtime.cluster import embedded_client
+from dcgemm.runtime.dask.client import embedded_client
 from dcgemm.runtime.meter import Meter
 
 
@@ -30,7 +30,7 @@ def _deaf(*_: Any) -> Iterator[Callable[[Any], None]]:
 @contextlib.contextmanager
 def _unmonitored() -> Iterator[None]:
     with (
-        mock.patch("dcgemm.ops.session.monitoring", _deaf),
+        mock.patch("dcgemm.api.session.monitoring", _deaf),
         mock.patch.multiple(Meter, _catch_up=lambda _: None, _reading=lambda meter: meter._totals),
     ):
         yield

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dcgemm.kernels.cpu.target import host_target
+from dcgemm.backends.cpu.target import host_target
 
 _CHAINS = 12
 _STEPS = 20_000_000  # about 40 ms

@@ -5,8 +5,8 @@ import importlib
 import numpy as np
 
 import dcgemm
-from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.kernels.cpu.target import host_target
+from dcgemm.backends.cpu.backend import CpuBackend
+from dcgemm.backends.cpu.target import host_target
 
 for name in dcgemm.__all__:  # they load lazily
     getattr(dcgemm, name)

@@ -14,13 +14,13 @@ import dcgemm
 from benchmarks.cases import Case
 from benchmarks.gpu import bursts
 from benchmarks.harness import Bench, heading, row
-from dcgemm.kernels.cpu.target import host_target
-from dcgemm.kernels.cuda.library import cupy
-from dcgemm.kernels.cuda.series import queue_polynomials
-from dcgemm.kernels.expansions import Expansions
-from dcgemm.kernels.protocol import Cancellation
-from dcgemm.kernels.series import PANEL_BYTES, SeriesBackend
-from dcgemm.spec.region import ceil_div
+from dcgemm.backends.cpu.target import host_target
+from dcgemm.backends.cuda.library import cupy
+from dcgemm.backends.cuda.series import queue_polynomials
+from dcgemm.backends.protocol import Cancellation
+from dcgemm.backends.series.backend import PANEL_BYTES, SeriesBackend
+from dcgemm.backends.series.expansions import Expansions
+from dcgemm.core.region import ceil_div
 
 FUNCTIONS, TERMS = 16, 32
 TYPES = "float32", "float64", "complex64"

@@ -12,8 +12,8 @@ import zarr
 import dcgemm
 from benchmarks.gpu import bursts
 from benchmarks.harness import Bench, heading, noise, row
-from dcgemm.kernels.cuda.library import cupy
-from dcgemm.kernels.cuda.transposition import transposed
+from dcgemm.backends.cuda.kernels.transposition import transposed
+from dcgemm.backends.cuda.library import cupy
 
 MEMBERS = "indptr", "indices", "data"
 SKEWS = {"uniform": 1, "power-law": 5}

@@ -18,10 +18,10 @@ from benchmarks.cases import FIVE, SHAPES, SQUARE, SWEEP
 from benchmarks.harness import Bench, Operands, heading, noise, row
 from benchmarks.kernels import Stages
 from benchmarks.peak import fma_peak
-from dcgemm.kernels.cpu.backend import CpuBackend
-from dcgemm.kernels.cpu.target import host_target
-from dcgemm.store import zarr_sink
-from dcgemm.store.lease import Lease
+from dcgemm.backends.cpu.backend import CpuBackend
+from dcgemm.backends.cpu.target import host_target
+from dcgemm.io.checkpoint.lease import Lease
+from dcgemm.io.zarr import sink as zarr_sink
 
 
 class Ours:
@@ -153,8 +153,8 @@ def _without_journal(ours: Ours) -> Any:
 
     with (
         mock.patch.object(zarr_sink, "checksum", no_checksum),
-        mock.patch("dcgemm.store.zarr_source.array_fingerprint", return_value="same"),
-        mock.patch("dcgemm.store.journalled_run.array_fingerprint", return_value="same"),
+        mock.patch("dcgemm.io.zarr.source.array_fingerprint", return_value="same"),
+        mock.patch("dcgemm.io.outputs.run.array_fingerprint", return_value="same"),
         mock.patch.multiple(Lease, put=put_unless_a_record, check=lambda _: None),
     ):
         return ours()

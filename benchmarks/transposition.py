@@ -15,7 +15,7 @@ from zarr.codecs import Crc32cCodec
 import dcgemm
 from benchmarks.cases import Case
 from benchmarks.harness import Bench, Operands, heading, row
-from dcgemm.spec.region import Region, Shape, cells, index, whole
+from dcgemm.core.region import Region, Shape, cells, index, whole
 
 
 def _cases(shrink: int) -> list[Case]:

@@ -7,7 +7,7 @@ import numpy as np
 
 import dcgemm
 from benchmarks.harness import Bench, heading, noise, row
-from dcgemm.kernels.covering import MOST_BOXES
+from dcgemm.algorithms.verify.boxes import MOST_BOXES
 
 ERROR = 2e-3  # of an element's Σ|a||b|
 

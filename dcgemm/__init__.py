@@ -10,20 +10,20 @@ from dcgemm.errors import DcgemmError
 from dcgemm.version import __version__
 
 if TYPE_CHECKING:
-    from dcgemm.ops.gemm import gemm
-    from dcgemm.ops.generated import fourier, generated
-    from dcgemm.ops.hemm import hemm, symm
-    from dcgemm.ops.herk import herk
-    from dcgemm.ops.operator import operator
-    from dcgemm.ops.quadform import quadform
-    from dcgemm.ops.result import Result
-    from dcgemm.ops.samples import samples
-    from dcgemm.ops.series import series
-    from dcgemm.ops.steering import steering
-    from dcgemm.ops.transpose import transpose
-    from dcgemm.ops.verdict import Verdict
-    from dcgemm.ops.verify import verify
-    from dcgemm.ops.views import View, open
+    from dcgemm.algorithms.verify.verdict import Verdict
+    from dcgemm.api.gemm import gemm
+    from dcgemm.api.hemm import hemm, symm
+    from dcgemm.api.herk import herk
+    from dcgemm.api.operator import operator
+    from dcgemm.api.quadform import quadform
+    from dcgemm.api.result import Result
+    from dcgemm.api.series import series
+    from dcgemm.api.transpose import transpose
+    from dcgemm.api.verify import verify
+    from dcgemm.api.views.generated import fourier, generated
+    from dcgemm.api.views.samples import samples
+    from dcgemm.api.views.steering import steering
+    from dcgemm.api.views.view import View, open
 
 __all__ = [
     "DcgemmError",
@@ -47,15 +47,25 @@ __all__ = [
     "verify",
 ]
 
+
 # Imported on first use: Dask, Zarr and Numba take a second, and `dcgemm --help` needs none of them.
-# Each is in the module of its own name, but for these.
-_MODULES = {"View": "views", "open": "views", "fourier": "generated", "symm": "hemm"}
+# Each is in the module of `api` that has its name, but for these.
+_MODULES = {
+    "Verdict": "verify",
+    "View": "views.view",
+    "fourier": "views.generated",
+    "generated": "views.generated",
+    "open": "views.view",
+    "samples": "views.samples",
+    "steering": "views.steering",
+    "symm": "hemm",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'dcgemm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"dcgemm.ops.{_MODULES.get(name, name.lower())}"), name)
+    return getattr(importlib.import_module(f"dcgemm.api.{_MODULES.get(name, name.lower())}"), name)
 
 
 def __dir__() -> list[str]:

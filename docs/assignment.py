@@ -5,18 +5,18 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from dcgemm.ops.sizing import plan_sizes
-from dcgemm.spec.resources import Fleet
+from dcgemm.api.sizing import plan_sizes
+from dcgemm.core.resources import Resources
 
 M, N, K = 20_000, 14_000, 30_000
-FLEET = Fleet((8, 8, 4), memory=1 << 30, remote=True)
+FLEET = Resources((8, 8, 4), memory=1 << 30, remote=True)
 
 plan = plan_sizes((M, N), K, np.dtype("complex64"), 1024, FLEET, 100e9)
 figure, (output, timeline) = plt.subplots(
     1, 2, figsize=(11, 3.8), width_ratios=(1, 3.2), layout="constrained"
 )
 patches = {}
-for turn in plan.turns():
+for turn in plan.assignments():
     (rows, columns), depth = turn.share.patch, turn.share.depth
     number = patches.setdefault(turn.share.patch, len(patches) + 1)
     style = {"color": f"C{turn.worker}", "alpha": 0.45, "edgecolor": "white", "align": "edge"}

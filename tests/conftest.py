@@ -8,7 +8,7 @@ from tests.mishaps import Patches
 # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_LONG_FILES = "docs cluster faults kernels memory s3 verify resume reductions dashboard series campaign"
+_LONG_FILES = "docs cluster faults contract memory s3 verify resume reductions page series campaign"
 
 
 def pytest_collection_modifyitems(items):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import dcgemm
-from dcgemm.kernels.cuda.backend import CudaBackend
-from dcgemm.kernels.cuda.gpu import NoGpuError, find_gpu
-from dcgemm.kernels.cuda.model import CudaModel
+from dcgemm.backends.cuda.backend import CudaBackend
+from dcgemm.backends.cuda.gpu import NoGpuError, find_gpu
+from dcgemm.backends.cuda.model import CudaModel
 
 
 @functools.cache

@@ -6,9 +6,9 @@ from collections import Counter
 import zarr
 
 import dcgemm
+from dcgemm.core.region import size_of
 from dcgemm.dashboard.state import JobState, Title
 from dcgemm.runtime import events
-from dcgemm.spec.region import size_of
 
 
 def a_million_blocks(folder, shares):
@@ -21,7 +21,7 @@ def a_million_blocks(folder, shares):
     state, now = JobState(Title("gemm", {}, None, None), 96 << 20, 0), 0
     state.apply(events.Planned(plan), now)
     state.apply(events.Resumed(0, 0), now)
-    for number, turn in enumerate(itertools.islice(plan.turns(), shares)):
+    for number, turn in enumerate(itertools.islice(plan.assignments(), shares)):
         share, worker, now = turn.share, f"worker {number // 10}", now + 60
         flops, wall = 8 * size_of(share.patch) * len(share.depth), 60 * 10**9
         for event in (

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 import dcgemm
+from dcgemm.core.options import checked
 from dcgemm.errors import InputValueError
-from dcgemm.spec.options import checked
 
 from . import simulation
 from .geometry import directions_of, frequencies_of, positions_of, steering

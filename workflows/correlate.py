@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import dcgemm
+from dcgemm.core.options import checked, count
 from dcgemm.errors import InputValueError
-from dcgemm.spec.options import checked, count
 
 from . import simulation
 from .geometry import frequencies_of, hertz

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import dcgemm
+from dcgemm.core.options import checked
 from dcgemm.errors import InputValueError
-from dcgemm.spec.options import checked
 
 from .named import Array, Named
 from .tables import Columns, read_table

@@ -19,8 +19,8 @@ import zarr
 from numpy.lib.stride_tricks import sliding_window_view
 
 import dcgemm
+from dcgemm.core.options import checked, count
 from dcgemm.errors import InputValueError
-from dcgemm.spec.options import checked, count
 
 from . import lofar, simulation
 from .geometry import frequencies_of, positions_of, steering

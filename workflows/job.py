@@ -14,8 +14,8 @@ import numpy as np
 import zarr
 
 import dcgemm
+from dcgemm.core.options import Options
 from dcgemm.errors import ComputeError, DcgemmError, InputTypeError, InputValueError, StorageError
-from dcgemm.spec.options import Options
 
 from .named import Named, stored
 from .outcome import Outcome

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from dcgemm.core.options import checked
 from dcgemm.errors import InputNotFoundError, InputValueError
-from dcgemm.spec.options import checked
 
 from .job import Job
 from .named import Named, stored

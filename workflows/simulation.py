@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import zarr
 
+from dcgemm.core.options import checked, size_in_bytes
 from dcgemm.errors import InputValueError
-from dcgemm.spec.options import checked, size_in_bytes
 
 from .geometry import SPEED_OF_LIGHT, toward
 from .job import Job

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from zarr.codecs import Crc32cCodec
 
 import dcgemm
+from dcgemm.core.options import Options
 from dcgemm.errors import InputError, InputValueError
-from dcgemm.spec.options import Options
 
 from .named import BLOCK_BYTES, Array, Block, Named, block_shape, blocks, stored
 from .outcome import Outcome

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import dcgemm
+from dcgemm.core.options import checked, count
 from dcgemm.errors import InputTypeError, InputValueError
-from dcgemm.spec.options import checked, count
 
 from .job import Job
 from .named import Axes, Named, named

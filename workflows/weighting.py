@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dcgemm.core.options import checked, integers
 from dcgemm.errors import InputTypeError, InputValueError
-from dcgemm.spec.options import checked, integers
 
 from .job import Job
 from .named import Axes, Named, named, stored

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from dcgemm.api.convert import RawFormat, convert
 from dcgemm.cli.printing import show
-from dcgemm.ops.convert import RawFormat, convert
-from dcgemm.spec.options import Options
-from dcgemm.store.inspection import describe
+from dcgemm.core.options import Options
+from dcgemm.io.inspection import describe
 
 
 def run(

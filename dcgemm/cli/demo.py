@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
+from dcgemm.api.convert import RawFormat, convert
+from dcgemm.api.gemm import gemm
 from dcgemm.cli.printing import show
+from dcgemm.core.arrays import Array
+from dcgemm.core.options import Options
 from dcgemm.errors import ComputeError
-from dcgemm.ops.convert import RawFormat, convert
-from dcgemm.ops.gemm import gemm
-from dcgemm.spec.arrays import Array
-from dcgemm.spec.options import Options
 
 _STRIP = 512  # rows
 _TOLERANCE = 1e-5  # float32 rounding gives about 3e-7

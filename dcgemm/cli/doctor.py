@@ -7,12 +7,12 @@ from typing import Any
 from dask.utils import format_bytes
 
 from dcgemm.cli.printing import show
+from dcgemm.core.options import Options
 from dcgemm.errors import ClusterError
-from dcgemm.runtime.checkup import Checkup, examine, scheduler_version
-from dcgemm.runtime.cluster import connect
-from dcgemm.runtime.roster import Roster
-from dcgemm.spec.options import Options
-from dcgemm.store.trial import trial_of
+from dcgemm.io.access import trial_of
+from dcgemm.runtime.dask.checkup import Checkup, examine, scheduler_version
+from dcgemm.runtime.dask.client import connect
+from dcgemm.runtime.dask.health import Roster
 
 
 def run(path: str | None, workers: int, as_json: bool, **given: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from dask.utils import format_bytes
 
 from dcgemm.cli.printing import show
-from dcgemm.spec.options import Options
-from dcgemm.store.inspection import describe
+from dcgemm.core.options import Options
+from dcgemm.io.inspection import describe
 
 _FOR_PROGRAMS = "version", "operands", "run", "result", "verification", "attrs", "coordinates", "applied"
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from dcgemm.cli import workflow
 from dcgemm.cli.views import FLAGS
+from dcgemm.core.options import Options, count, integers, size_in_bytes
 from dcgemm.errors import DcgemmError, InputError
-from dcgemm.spec.options import Options, count, integers, size_in_bytes
 from dcgemm.version import __version__
 
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"

@@ -3,10 +3,10 @@
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 
+from dcgemm.api.arguments.dtypes import result_dtype
+from dcgemm.api.sizing import plan_sizes
 from dcgemm.cli.printing import show
-from dcgemm.ops.dtypes import result_dtype
-from dcgemm.ops.sizing import plan_sizes
-from dcgemm.spec.resources import Fleet, limit_for
+from dcgemm.core.resources import Resources, limit_for
 
 
 def run(
@@ -22,9 +22,9 @@ def run(
     as_json: bool,
 ) -> None:
     m, n, k = shape
-    fleet = Fleet((threads or CPU_COUNT,) * workers, memory, workers > 1, device_memory or 0)
+    resources = Resources((threads or CPU_COUNT,) * workers, memory, workers > 1, device_memory or 0)
     sizes = (batch, m, n) if batch else (m, n)
-    made = plan_sizes(sizes, k, result_dtype([], [], dtype), chunk, fleet, gflops and gflops * 1e9)
+    made = plan_sizes(sizes, k, result_dtype([], [], dtype), chunk, resources, gflops and gflops * 1e9)
     figures = made.to_dict()
     limit = limit_for(figures["peak_memory"])
     advice = f"{'request':<13}a Dask memory limit of {format_bytes(limit)} or more for each worker"

@@ -10,13 +10,13 @@ from typing import Any
 from dask.system import CPU_COUNT
 from tqdm import tqdm
 
+from dcgemm.api.arguments.dtypes import result_dtype
+from dcgemm.api.profile import Point, crossover, gpu_is_faster, profile, sizes_up_to
+from dcgemm.backends.cuda.gpu import Gpu, NoGpuError, find_gpu
+from dcgemm.backends.cuda.timing import STAGES
 from dcgemm.cli.printing import show
+from dcgemm.core.options import Options
 from dcgemm.errors import InputValueError, StorageError
-from dcgemm.kernels.cuda.gpu import Gpu, NoGpuError, find_gpu
-from dcgemm.kernels.cuda.stages import STAGES
-from dcgemm.ops.dtypes import result_dtype
-from dcgemm.ops.profile import Point, crossover, gpu_is_faster, profile, sizes_up_to
-from dcgemm.spec.options import Options
 
 
 def run(folder: str, largest: int, dtype: str, as_json: bool, **given: Any) -> None:

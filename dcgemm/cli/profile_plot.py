@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from dcgemm.kernels.cuda.stages import STAGES
-from dcgemm.ops.profile import Point, crossover, gpu_is_faster
+from dcgemm.api.profile import Point, crossover, gpu_is_faster
+from dcgemm.backends.cuda.timing import STAGES
 
 
 def draw(points: Sequence[Point], title: str) -> Figure:

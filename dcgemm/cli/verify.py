@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from dcgemm.api.verify import verify
 from dcgemm.cli.printing import show
 from dcgemm.cli.views import with_views
 from dcgemm.errors import ComputeError
-from dcgemm.ops.verify import verify
 
 
 def run(result: str, as_json: bool, **arguments: Any) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from dcgemm.plan.assignment import Share
-from dcgemm.plan.planner import Plan
-from dcgemm.plan.tiling import divide, pieces
-from dcgemm.spec.diagonal import on_diagonal, transposed
-from dcgemm.spec.outline import Outline
-from dcgemm.spec.problem import Problem
-from dcgemm.spec.region import Region, Shape, ceil_div, cut, intersect, whole
+from dcgemm.algorithms.product.plan.assignment import Share
+from dcgemm.algorithms.product.plan.planner import ProductPlan
+from dcgemm.algorithms.product.plan.tiling import divide, pieces
+from dcgemm.algorithms.product.problem import Problem
+from dcgemm.core.diagonal import on_diagonal, transposed
+from dcgemm.core.region import Region, Shape, ceil_div, cut, intersect, whole
+from dcgemm.runtime.plan import Plan
 
 MOST_CELLS = 4096
 _ALL = 1 - 1e-6
@@ -121,8 +121,8 @@ def _overlaps(span: range, edges: list[int]) -> Iterator[tuple[int, float]]:
         yield at, (min(stop, span.stop) - max(start, span.start)) / (stop - start)
 
 
-def map_of(plan: Outline) -> BlockMap | None:
-    if isinstance(plan, Plan):
+def map_of(plan: Plan) -> BlockMap | None:
+    if isinstance(plan, ProductPlan):
         shape, tiling = plan.problem.shape, plan.tiling
 
         def blocks(axis: int) -> Iterator[range]:

@@ -25,7 +25,7 @@ class JobLog:
                 log.info("%s: planned\n%r", self._name, plan)
             case events.Resumed(share) if share:
                 log.info("%s: %.0f%% was done already", self._name, 100 * share)
-            case events.PhaseBegan(name) if name != self._phase:
+            case events.StageBegan(name) if name != self._phase:
                 self._phase = name
                 log.info("%s: starting to %s", self._name, name)
             case events.WorkerJoined(worker, slots):

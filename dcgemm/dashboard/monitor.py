@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dcgemm.core.options import Options
 from dcgemm.dashboard.logs import JobLog
 from dcgemm.dashboard.page import render
 from dcgemm.dashboard.publishing import Publisher
 from dcgemm.dashboard.state import JobState, Title
 from dcgemm.errors import DcgemmError, InputValueError
+from dcgemm.io.storage.retry import without_credentials
+from dcgemm.runtime.dask.health import Roster
 from dcgemm.runtime.events import Event, Listener
-from dcgemm.runtime.roster import Roster
-from dcgemm.spec.options import Options
-from dcgemm.store.faults import without_credentials
 
 _INTERVAL = 1.0  # seconds between updates
 _BRIEF = 0.5  # seconds: on the embedded cluster, a shorter job pays for nothing but a list of its events

@@ -12,9 +12,9 @@ from distributed.utils import format_dashboard_link
 
 from dcgemm.dashboard.page import VERSION
 from dcgemm.dashboard.serving import install
-from dcgemm.runtime.cluster import in_background
-from dcgemm.runtime.roster import Roster
-from dcgemm.store.faults import without_credentials
+from dcgemm.io.storage.retry import without_credentials
+from dcgemm.runtime.dask.client import in_background
+from dcgemm.runtime.dask.health import Roster
 
 _LAST_WORD = 1.0  # seconds: the client may be closed as soon as the job returns
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dcgemm.algorithms.product.plan.planner import ProductPlan
 from dcgemm.dashboard.blocks import BlockMap, map_of
 from dcgemm.dashboard.limit import find_limit, occupancy, streams
 from dcgemm.dashboard.timeline import Timeline
 from dcgemm.dashboard.workers import Worker, Workers
-from dcgemm.plan.planner import Plan
 from dcgemm.runtime import events
-from dcgemm.spec.outline import Outline
+from dcgemm.runtime.plan import Plan
 
 _RECENT = 120  # roll calls, or about a minute
 _LONGEST_TEXT = 1000
@@ -34,7 +34,7 @@ class JobState:
 
     def __init__(self, title: Title, budget: int, started: float) -> None:
         self._title, self._budget, self._started, self._id = title, budget, started, secrets.token_hex(6)
-        self._plan: Outline | None = None
+        self._plan: Plan | None = None
         self._pieces, self._flops_a_piece, self._begun = 0, 0, False  # of the plan's own work
         self._plan_text, self._phase, self._resumed = "", "", events.Resumed(0, 0)
         self._map: BlockMap | None = None
@@ -47,7 +47,7 @@ class JobState:
         match event:
             case events.Planned(plan):
                 self._plan, self._plan_text, self._map = plan, repr(plan), map_of(plan)
-                if isinstance(plan, Plan):
+                if isinstance(plan, ProductPlan):
                     self._pieces = plan.patches
                 else:  # its tasks do not say their flops
                     self._pieces, self._flops_a_piece = plan.blocks, plan.flops // max(plan.blocks, 1)
@@ -55,7 +55,7 @@ class JobState:
                 self._resumed, self._begun = events.Resumed(share, event.flops), True
                 if self._map:
                     self._map.resume(share, kept)
-            case events.PhaseBegan(name):
+            case events.StageBegan(name):
                 if name != self._phase:
                     self._phase, self._history = name, deque([(now, self._totals.copy())], _RECENT)
                 for worker in self._workers.values():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dcgemm.spec.arrays import Array
+from dcgemm.core.arrays import Array
 
 BINS = 240
 

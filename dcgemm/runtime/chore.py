@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
-from dcgemm.runtime.errands import Item, Value
-from dcgemm.store.sink import Sink
-from dcgemm.store.source import Porter, Source
+from dcgemm.io.context import IOContext
+from dcgemm.io.sink import Sink
+from dcgemm.io.source import Source
+from dcgemm.runtime.map import Item, Value
 
 Stop = Callable[[], None]
 """Raises if the job has left this worker."""
@@ -15,7 +16,7 @@ Stop = Callable[[], None]
 @dataclass(frozen=True)
 class Chore(Generic[Item, Value]):
     stream: str
-    perform: Callable[[Item, Porter, Stop], Value]
+    perform: Callable[[Item, IOContext, Stop], Value]
     scratch: int
     stores: tuple[Source | Sink, ...]  # all that it reads or writes
 
@@ -27,5 +28,5 @@ class Chore(Generic[Item, Value]):
         for store in self.stores:
             store.check()
 
-    def __call__(self, item: Item, porter: Porter, stop_if_closed: Stop) -> Value:
-        return self.perform(item, porter, stop_if_closed)
+    def __call__(self, item: Item, context: IOContext, stop_if_closed: Stop) -> Value:
+        return self.perform(item, context, stop_if_closed)

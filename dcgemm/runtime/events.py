@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
-from dcgemm.spec.outline import Outline
-from dcgemm.spec.region import Region
+from dcgemm.core.region import Region
+from dcgemm.runtime.plan import Plan
 
 
 @dataclass(frozen=True)
 class Planned:
-    plan: Outline
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Resumed:
 
 
 @dataclass(frozen=True)
-class PhaseBegan:
+class StageBegan:
     name: str
 
 
@@ -93,7 +93,7 @@ class RollCalled:
 Event = (
     Planned
     | Resumed
-    | PhaseBegan
+    | StageBegan
     | WorkerJoined
     | WorkerLeft
     | WorkTaken

@@ -14,14 +14,15 @@ from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Future, KilledWorker
 
+from dcgemm.core.options import Options
 from dcgemm.errors import ClusterError, ComputeError, DcgemmError
 from dcgemm.runtime import events
-from dcgemm.runtime.cluster import embedded_client, in_background
-from dcgemm.runtime.demand import Demand
-from dcgemm.runtime.errands import Errand, Errands, Item, Value
-from dcgemm.runtime.phase import Phase
-from dcgemm.runtime.roster import Roster
-from dcgemm.runtime.survey import Offer, Survey, fleet_of, no_worker, wait_for_offers
+from dcgemm.runtime.dask.client import embedded_client, in_background
+from dcgemm.runtime.dask.demand import Demand
+from dcgemm.runtime.dask.health import Roster
+from dcgemm.runtime.dask.survey import Survey, WorkerInfo, no_worker, resources_of, wait_for_offers
+from dcgemm.runtime.map import Errand, Errands, Item, Value
+from dcgemm.runtime.stage import Stage
 from dcgemm.runtime.window import FAILED, Outcome, Window
 from dcgemm.runtime.workspace import (
     LOCAL_JOBS,
@@ -30,38 +31,37 @@ from dcgemm.runtime.workspace import (
     close_workspace,
     open_workspace,
 )
-from dcgemm.spec.options import Options
 
 _CLOSING_SECONDS = 2.5
 _MOST_ATTEMPTS = 8  # at one piece of work, which may itself be what kills its workers
 
 
 class Executor:
-    """The workers of one job. Its phases run one after another, each within `fleet.memory`."""
+    """The workers of one job. Its phases run one after another, each within `resources.memory`."""
 
     def __init__(
-        self, roster: Roster, offers: Sequence[Offer], options: Options, monitor: events.Listener
+        self, roster: Roster, offers: Sequence[WorkerInfo], options: Options, monitor: events.Listener
     ) -> None:
         self.roster, self.offers, self.options, self._monitor = roster, offers, options, monitor
-        self.fleet = fleet_of(offers, options.memory)
+        self.resources = resources_of(offers, options.memory)
         self.listeners: list[events.Listener] = [monitor]
 
-    def run(self, phase: Phase[Any]) -> None:
+    def run(self, phase: Stage[Any]) -> None:
         if not phase.finished:
             _Execution(self, phase).run()
 
     def each(
         self, errand: Errand[Item, Value], items: Iterable[Item], deliver: Callable[[Item, Value], object]
     ) -> Counter[str]:
-        """Run an errand on every item. Returns what its porters counted."""
+        """Run an errand on every item. Returns what its contexts counted."""
         executor = self.beside_caller() if errand.resident else self
-        errands = Errands(errand, items, deliver, executor.fleet, self.emit)
+        errands = Errands(errand, items, deliver, executor.resources, self.emit)
         executor.run(errands)
         return errands.counts
 
     def beside_caller(self) -> "Executor":
         """One whose workers share the caller's memory."""
-        if not self.fleet.remote:
+        if not self.resources.remote:
             return self
         roster = Roster(embedded_client(CPU_COUNT))
         return Executor(
@@ -74,7 +74,7 @@ class Executor:
 
 
 class _Execution:
-    def __init__(self, executor: Executor, phase: Phase[Any]) -> None:
+    def __init__(self, executor: Executor, phase: Stage[Any]) -> None:
         self._executor, self._phase, self._roster = executor, phase, executor.roster
         self._emit = executor.emit
         self._windows: dict[str, Window] = {}
@@ -86,7 +86,7 @@ class _Execution:
         self._last_usable = time.monotonic()
 
     def run(self) -> None:
-        self._emit(events.PhaseBegan(self._phase.name))
+        self._emit(events.StageBegan(self._phase.name))
         try:
             self._recruit(self._executor.offers)
             next_roll_call = time.monotonic() + self._roster.interval
@@ -178,7 +178,7 @@ class _Execution:
         elif time.monotonic() - self._last_usable > max(timeout, 3 * self._roster.interval):
             raise no_worker(self._roster, timeout)
 
-    def _recruit(self, offers: Sequence[Offer]) -> None:
+    def _recruit(self, offers: Sequence[WorkerInfo]) -> None:
         for offer in offers:
             if offer.suits(self._phase.needs):
                 self._last_usable = time.monotonic()  # even one that another job holds is worth waiting for
@@ -186,7 +186,7 @@ class _Execution:
                     self._windows[offer.address] = self._open_window(offer)
                     self._emit(events.WorkerJoined(offer.address, offer.slots))
 
-    def _open_window(self, offer: Offer) -> Window:
+    def _open_window(self, offer: WorkerInfo) -> Window:
         job, needs, builder = self._phase.job, self._phase.needs, self._phase.builder(offer.local)
         terms = offer.terms(builder.token, needs)
         if offer.local:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from dask.system import CPU_COUNT
 from distributed import Worker
 
-from dcgemm.kernels.cuda.gpu import Gpu, find_gpu
-from dcgemm.runtime.phase import Needs
+from dcgemm.backends.cuda.gpu import Gpu, find_gpu
+from dcgemm.runtime.stage import Needs
 from dcgemm.runtime.workspace import device_bytes
 
 _DEFAULT_SHARE = 0.75  # of all its memory, not of what is free, so that the same call gets the same plan
@@ -15,7 +15,7 @@ _HEADROOM = 256 << 20  # for cuBLAS's workspace and the kernels' code
 
 
 @dataclass(frozen=True)
-class GpuOffer:
+class GpuInfo:
     kind: Gpu
     uuid: bytes
     memory: int  # in all
@@ -33,10 +33,10 @@ class GpuOffer:
         return capable and needs.memory.device <= self.capacity
 
 
-def offer_gpu(worker: Worker) -> GpuOffer:
+def offer_gpu(worker: Worker) -> GpuInfo:
     """Raises `NoGpuError`."""
     found, (reserved, taken) = find_gpu(), device_bytes(worker.id)
     # dask-cuda gives a worker one thread, whatever the machine has.
     cores = worker.state.nthreads if worker.address.startswith("inproc") else CPU_COUNT
     capacity = found.free + taken - _HEADROOM
-    return GpuOffer(found.kind, found.uuid, found.total, capacity, reserved, socket.gethostname(), cores)
+    return GpuInfo(found.kind, found.uuid, found.total, capacity, reserved, socket.gethostname(), cores)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from dcgemm.store.faults import retries
+from dcgemm.io.storage.retry import retries
 
 
 class Meter:

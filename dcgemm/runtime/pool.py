@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dcgemm.kernels.protocol import Space
-from dcgemm.spec.arrays import Array, DType
-from dcgemm.spec.region import Shape
+from dcgemm.backends.protocol import Space
+from dcgemm.core.arrays import Array, DType
+from dcgemm.core.region import Shape
 
 _SMALL = 64 << 10
 _PATIENCE = 5.0  # seconds

@@ -9,9 +9,9 @@ from typing import Any
 
 from dask.utils import format_bytes, format_time
 
+from dcgemm.core.display import html_table
 from dcgemm.runtime.events import Counted, Event, Resumed, TaskEnded, WorkerJoined, WorkerLeft
-from dcgemm.spec.display import html_table
-from dcgemm.spec.outline import Outline
+from dcgemm.runtime.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Tally:
                 self._present.discard(worker)
 
     def report(
-        self, plan: Outline, without_checksums: tuple[str, ...], verification: dict[str, Any] | None
+        self, plan: Plan, without_checksums: tuple[str, ...], verification: dict[str, Any] | None
     ) -> Report:
         self._count_slots()
         counts = self._counts

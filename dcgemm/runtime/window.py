@@ -17,12 +17,13 @@ from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Future
 
-from dcgemm.runtime.cluster import in_background
-from dcgemm.runtime.opaque import opaque
-from dcgemm.runtime.phase import Builder, Instruction, Needs, Receipt, Release, Send, Submit
-from dcgemm.runtime.roster import Roster
+from dcgemm.io.context import IOContext
+from dcgemm.io.source import read_whole
+from dcgemm.runtime.dask.client import in_background
+from dcgemm.runtime.dask.health import Roster
+from dcgemm.runtime.dask.opaque import opaque
+from dcgemm.runtime.stage import Builder, Instruction, Needs, Receipt, Release, Send, Submit
 from dcgemm.runtime.workspace import WorkerUnavailableError
-from dcgemm.store.source import Porter, read_whole
 
 _AHEAD_OF_PRODUCTS = 1 << 40
 FAILED = "error", "cancelled"
@@ -196,7 +197,7 @@ class Window:
             self._values[used].pins += 1
 
     def _send(self, send: Send) -> None:
-        block = read_whole(send.source, send.region, Porter())
+        block = read_whole(send.source, send.region, IOContext())
         scatter = partial(self.client.scatter, {send.key: block}, workers=[self.address], timeout=1)
         futures = self.roster.from_worker(self.address, in_background(self.client, scatter))
         self._values[send.key] = _Value(send.nbytes, future=futures[send.key])

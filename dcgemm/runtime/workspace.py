@@ -16,13 +16,14 @@ from typing import Any, Generic, TypeVar
 
 from distributed import Worker, get_worker, secede
 
+from dcgemm.backends.protocol import Cancellation
 from dcgemm.errors import DcgemmError, RunError
-from dcgemm.kernels.protocol import Cancellation
-from dcgemm.runtime import malloc, sampling
+from dcgemm.io.context import IOContext
+from dcgemm.runtime import malloc
+from dcgemm.runtime.dask import profiler
 from dcgemm.runtime.meter import Meter
-from dcgemm.runtime.phase import Briefing, Needs
 from dcgemm.runtime.pool import Pool, mapped
-from dcgemm.store.source import Porter
+from dcgemm.runtime.stage import Briefing, Needs
 
 T = TypeVar("T")
 J = TypeVar("J", bound=Briefing)
@@ -69,8 +70,8 @@ class Workspace(Generic[J]):
         self.job, self.terms = job, terms
         self.pool = Pool(terms.needs.memory.buffers, terms.needs.space)
         self.cancellation = Cancellation()
-        self._porters = {stream: _porters(count) for stream, count in terms.needs.porters.items()}
-        reads_for_itself = "product" in self._porters and not terms.needs.gpu
+        self._contexts = {stream: _contexts(count) for stream, count in terms.needs.contexts.items()}
+        reads_for_itself = "product" in self._contexts and not terms.needs.gpu
         self.meter = Meter(None if reads_for_itself else "product")
         self._running = 0
         self._changed = threading.Condition()
@@ -96,24 +97,24 @@ class Workspace(Generic[J]):
                 self._changed.notify_all()
 
     @contextlib.contextmanager
-    def moving(self, stream: str) -> Iterator[Porter]:
+    def moving(self, stream: str) -> Iterator[IOContext]:
         """Work on storage, outside the worker's thread pool: a slot never waits for a store."""
         secede()
-        porter = self._porters[stream].get()
+        context = self._contexts[stream].get()
         try:
             with self.working(stream):
-                yield porter
+                yield context
         finally:
-            self.meter.add(porter.counts)
-            porter.counts.clear()
-            self._porters[stream].put(porter)
+            self.meter.add(context.counts)
+            context.counts.clear()
+            self._contexts[stream].put(context)
 
     @contextlib.contextmanager
     def multiplying(self) -> Iterator[Counter[str] | None]:
         """In a slot. But a product that only waits for a GPU leaves it, so that one thread can feed a GPU."""
-        if "product" in self._porters:
-            with self.moving("product") as porter:
-                yield porter.counts
+        if "product" in self._contexts:
+            with self.moving("product") as context:
+                yield context.counts
         else:
             with self.working("product"):
                 yield None
@@ -135,11 +136,11 @@ class Workspace(Generic[J]):
         self._relax_malloc()
 
 
-def _porters(count: int) -> "queue.LifoQueue[Porter]":
-    porters: queue.LifoQueue[Porter] = queue.LifoQueue()
+def _contexts(count: int) -> "queue.LifoQueue[IOContext]":
+    contexts: queue.LifoQueue[IOContext] = queue.LifoQueue()
     for _ in range(count):
-        porters.put(Porter(mapped))
-    return porters
+        contexts.put(IOContext(mapped))
+    return contexts
 
 
 def reserved_bytes(worker_id: str) -> int:
@@ -167,7 +168,7 @@ _reserving = threading.Lock()
 
 def open_workspace(terms: Terms, sealed: Sealed[Briefing] | None) -> Workspace[Briefing]:
     """The first task of a job on each worker."""
-    sampling.make_safe()
+    profiler.make_safe()
     worker = get_worker()
     if worker.id != terms.worker_id:  # restarted on the same port; Dask would redo all its tasks at once
         raise WorkerUnavailableError("the worker was replaced")

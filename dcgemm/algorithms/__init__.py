@@ -1,0 +1,1 @@
+"""The algorithms, each with its problem, planner, tasks and stage."""

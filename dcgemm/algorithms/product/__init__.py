@@ -1,0 +1,1 @@
+"""The dense product: pad, product and combine tasks over a tiling of the result."""

@@ -1,0 +1,90 @@
+"""All that a worker needs to know about a product."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dcgemm.backends.protocol import Backend
+from dcgemm.core.arrays import Array, DType, Piece
+from dcgemm.core.layout import Layout
+from dcgemm.core.reduction import Reduction
+from dcgemm.core.region import Region, shape_of
+from dcgemm.io.context import IOContext
+from dcgemm.io.sink import Partial, Sink
+from dcgemm.io.source import Source
+
+
+@dataclass(frozen=True)
+class Factor:
+    source: Source | None  # None if it stays with the caller, who then sends each block that a task needs
+    conjugate: bool = False
+
+    def portable(self) -> "Factor":
+        return replace(self, source=None) if self.source and self.source.layout.resident else self
+
+
+@dataclass(frozen=True)
+class Outbox:
+    """Stands in on a distant worker for a sink that stays with the caller. What is written travels back."""
+
+    layout: Layout
+    dtype: DType
+    parcels: list[tuple[Region, Partial, Array]] = field(default_factory=list)
+
+    def check(self) -> None:
+        """There is nothing to see from here."""
+
+    def filling(self, region: Region, partial: Partial, context: IOContext) -> Iterator[Piece]:
+        yield region, (values := np.empty(shape_of(region), self.dtype))
+        self.parcels.append((region, partial, values))
+
+    def read_partial(self, unit: Region, partial: range, context: IOContext) -> Array:
+        raise AssertionError("the caller folds the partial sums that it holds")
+
+    def discard(self, regions: Sequence[Region], partials: Sequence[range]) -> None:
+        raise AssertionError("the caller discards the partial sums that it holds")
+
+
+def parcels_of(sink: Sink) -> list[tuple[Region, Partial, Array]] | None:
+    """What a task must send back, if it could not write it."""
+    return sink.parcels if isinstance(sink, Outbox) else None
+
+
+@dataclass(frozen=True)
+class ProductContext:
+    """sink = alpha·A·B + beta·C."""
+
+    dtype: DType
+    backend: Backend[Any, Any]
+    factors: tuple[Factor, ...]  # A and B as (*batch, M or N, K); none if they are not read
+    addend: Factor | None
+    sink: Sink
+    alpha: complex = 1
+    beta: complex = 0
+    uplo: str | None = None  # of a Hermitian product: which of it is written, "L", "U" or "full"
+    reduction: Reduction | None = None  # alpha scales its sums
+
+    def portable(self) -> "ProductContext":
+        """The job for a worker in another process."""
+        written = self.reduction.result_type(self.dtype) if self.reduction else self.dtype
+        return replace(
+            self,
+            factors=tuple(factor.portable() for factor in self.factors),
+            addend=self.addend and self.addend.portable(),
+            sink=Outbox(self.sink.layout, written) if self.sink.layout.resident else self.sink,
+        )
+
+    def sink_for_task(self) -> Sink:
+        """An outbox holds one task's parcels."""
+        return replace(self.sink, parcels=[]) if isinstance(self.sink, Outbox) else self.sink
+
+    def check(self) -> None:
+        for operand in (*self.factors, self.addend):
+            if operand and operand.source:
+                operand.source.check()
+        self.sink.check()
+
+    def prepare(self) -> None:
+        self.backend.prepare()

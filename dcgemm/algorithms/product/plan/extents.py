@@ -1,0 +1,46 @@
+"""The extents worth trying along an axis, and the chunks of a new output."""
+
+import math
+
+from dcgemm.algorithms.product.problem import Problem
+from dcgemm.backends.model import Side
+from dcgemm.core.chunks import CHUNK_BYTES_RANGE, choose_chunks, geometric, nested_chunks
+from dcgemm.core.region import Shape, ceil_div, round_up
+
+
+def ladder(length: int, chunk: int, granule: int) -> list[int]:
+    """Rising multiples of `granule` that cut `length` evenly, on the edges of chunks where they can."""
+    common = math.lcm(chunk, granule)
+    stride = common if common <= 4 * max(chunk, granule) else round_up(chunk, granule)
+    strides = ceil_div(length, stride)
+    counts = {*geometric(strides), *(ceil_div(strides, n) for n in geometric(min(strides, 8)))}
+    rungs = {stride * ceil_div(strides, ceil_div(strides, count)) for count in counts}
+    # Parts of a chunk decode all of it, again and again. Without a floor the least budget would take years.
+    part = top = min(stride, length)
+    while part > granule and part // 2 >= min(top // 8, 2048):
+        part = ceil_div(part, 2)
+        rungs.add(round_up(part, granule))
+    return sorted({min(rung, length) for rung in rungs})
+
+
+def input_chunk(problem: Problem, axis: int) -> int:
+    """The longest chunk of an operand along an axis of the output."""
+    units = [problem.read_unit(side, axis) for side in Side if problem.depth]
+    if problem.c and not problem.c.exact:
+        units.append(problem.c.unit[axis])
+    return max(units, default=1)
+
+
+def output_chunks(problem: Problem, memory: int, large: bool = False) -> Shape:
+    """Chunks that nest with the operands', so that patches can follow both."""
+    readers = [layout.scratch for layout in (problem.a, problem.b, problem.c) if layout]
+    along = [input_chunk(problem, axis) for axis in range(len(problem.shape))]
+    chunks = choose_chunks(problem.shape, problem.dtype.itemsize, memory - max(readers), along, large)
+    # A patch is whole chunks. With too many matrices in one, its pads could not span an input chunk.
+    m, n = chunks[-2:]
+    pads = sum(
+        rows * min(x.unit[-1], problem.depth) * x.itemsize for rows, x in ((m, problem.a), (n, problem.b))
+    )
+    most = max(1, memory // (8 * pads + 1), CHUNK_BYTES_RANGE[0] // (m * n * problem.dtype.itemsize))
+    chunks = nested_chunks(chunks, along, most * m * n)
+    return (*chunks[:-2], *[min(chunks[-2:])] * 2) if problem.hermitian else chunks

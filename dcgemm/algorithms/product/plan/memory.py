@@ -1,0 +1,97 @@
+"""The most memory that a tiling takes on one worker."""
+
+import math
+
+from dcgemm.algorithms.product.plan.tiling import Tiling, padded, pieces
+from dcgemm.algorithms.product.problem import Problem
+from dcgemm.backends.model import DeviceModel, KernelModel, Side
+from dcgemm.core.layout import Layout
+from dcgemm.core.region import ceil_div, shape_of, whole
+from dcgemm.core.resources import Resources
+from dcgemm.runtime.memory import Footprint
+
+STEPS_IN_FLIGHT = 2
+PRODUCTS_QUEUED = 2  # on a GPU, so that it need not wait for Python between them
+PARTIALS_HELD = 4  # per patch: one being written, two being folded, and their sum
+
+_TASK_RECORD = 4 << 10
+DEVICE_PAGE = 2 << 20  # to which a GPU rounds each allocation
+
+
+def chains(tiling: Tiling) -> int:
+    """The partial sums of a full patch, which is also its number of products per step."""
+    return tiling.splits * math.prod(map(pieces, tiling.patch, tiling.pad, tiling.block))
+
+
+def footprint(
+    problem: Problem, out: Layout, kernel: KernelModel, resources: Resources, tiling: Tiling, share_steps: int
+) -> Footprint:
+    on_device = isinstance(kernel, DeviceModel)
+    patch, at_once = tiling.patch, PRODUCTS_QUEUED if on_device else max(resources.slots)
+    cut_along_k = share_steps * tiling.step_depth < problem.depth
+    combined = math.prod(tiling.combine_extent(out.unit))
+    writer = out.scratch + (kernel.scratch if on_device else kernel.finishing)
+    if problem.c:
+        writer += combined * problem.c.itemsize + problem.c.scratch
+    scratch = tiling.writers * writer
+
+    patch_bytes = math.prod(patch) * problem.dtype.itemsize
+    window, strips = 0, 1
+    if reduction := problem.reduction:
+        strips = ceil_div(min(out.unit[-1], problem.shape[-1]), patch[-1])
+        blocks = pieces(patch[-1], tiling.pad[-1], tiling.block[-1])  # each may cut a group at both ends
+        groups = strips * patch[-1] // reduction.length + 2 * blocks
+        patch_bytes = math.prod(patch[:-1]) * groups * reduction.sum_type(problem.dtype).itemsize
+        window += (STEPS_IN_FLIGHT + (strips > 1)) * patch_bytes
+        scratch += window * on_device
+        if reduction.with_a and min(tiling.depth, tiling.block[-1]) < problem.depth:  # no pad of A will do
+            window += STEPS_IN_FLIGHT * kernel.packed_bytes(Side.A, patch)
+    if resources.remote:  # what is in the caller's memory travels whole, and is copied once on the way
+        window += 2 * patch_bytes * out.resident
+        window += 2 * math.prod(patch) * problem.c.itemsize if problem.c and problem.c.resident else 0
+    elif out.resident and cut_along_k:
+        scratch += PARTIALS_HELD * patch_bytes
+    if not problem.depth:
+        return Footprint(window, 0, scratch)
+
+    one_step = tiling.step_depth >= problem.depth
+    along = list(map(pieces, problem.shape, patch))
+    tiles = map(padded, patch[-2:], tiling.pad[-2:], kernel.tile)
+    rounded = whole((*patch[:-2], *tiles))
+    for side in Side:
+        layout, shape = problem.operand(side), (*shape_of(problem.feeding(side, rounded)), tiling.depth)
+        twin = side is Side.B and problem.hermitian and along[-1] == 1
+        step = kernel.twin_bytes(shape) if twin else kernel.packed_bytes(side, shape)
+        if layout.resident and resources.remote:
+            step += 2 * math.prod(shape) * layout.itemsize
+        constant = one_step and all(n == 1 for axis, n in enumerate(along) if problem.spans(side, axis))
+        # Products go row by row, so the next step's pads of A can take the place of finished ones.
+        by_rows = side is Side.A and not (one_step or problem.hermitian) and tiling.pad[:-2] == patch[:-2]
+        ahead = 0 if constant else (STEPS_IN_FLIGHT - 1) * (tiling.pad[-2] / patch[-2] if by_rows else 1)
+        window += math.ceil(step * tiling.splits * (1 + ahead))
+
+    sums, block = kernel.sum_bytes(shape_of(rounded)) * tiling.splits, kernel.sum_bytes(tiling.block)
+    if problem.reduction and one_step:
+        sums = 0
+    window += sums
+    if math.prod(along) > 1 or cut_along_k:  # the next patch starts while this one is written
+        window += sums if one_step else min(sums, (at_once + tiling.writers) * block)
+    running = 0 if one_step else min(sums, at_once * block)
+    running += at_once * kernel.working_bytes(tuple(map(min, tiling.block, patch)), tiling.depth)
+    reader = max(problem.a.scratch, problem.b.scratch) + kernel.scratch
+    tasks = 3 * chains(tiling) * share_steps * strips  # at most, behind the partial sums of a share
+    records = 0 if resources.remote else tasks * _TASK_RECORD
+    scratch += tiling.readers * reader + records
+    if not on_device:
+        return Footprint(window, running, scratch)
+    # The window is one account, so blocks that travel to or from the caller could fill it on the host.
+    travels = resources.remote and any(x and x.resident for x in (problem.a, problem.b, problem.c, out))
+    pages = _buffers_held(problem, tiling) * DEVICE_PAGE
+    return Footprint(window, running, scratch + window * travels, window + running + pages)
+
+
+def _buffers_held(problem: Problem, tiling: Tiling) -> int:
+    """At most. A pad may take two."""
+    along = list(map(pieces, tiling.patch, tiling.pad))
+    pads = sum(math.prod(n for axis, n in enumerate(along) if problem.spans(side, axis)) for side in Side)
+    return STEPS_IN_FLIGHT * (2 * pads + chains(tiling)) + PRODUCTS_QUEUED

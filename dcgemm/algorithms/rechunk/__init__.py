@@ -1,0 +1,1 @@
+"""Copies an array into other chunks or another order of axes."""

@@ -1,0 +1,1 @@
+"""Checks a product with random probes."""

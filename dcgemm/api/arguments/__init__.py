@@ -1,0 +1,1 @@
+"""Checks of the arguments that several public functions share."""

@@ -1,0 +1,139 @@
+"""Turns whatever the caller passed into a source."""
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask
+import numpy as np
+
+from dcgemm.algorithms.rechunk.staging import Staging
+from dcgemm.api.arguments.dtypes import require_numbers, require_signed
+from dcgemm.api.result import Result
+from dcgemm.core.options import Options
+from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.io.formats.array import ArraySource
+from dcgemm.io.formats.csr import is_sparse
+from dcgemm.io.labels import AxisLabel, labels_of
+from dcgemm.io.opening import ZarrArray, ZarrGroup, is_unfinished, open_path, open_zarr
+from dcgemm.io.operand import Operand
+from dcgemm.io.source import Source
+from dcgemm.io.storage.location import Location, local_path
+from dcgemm.io.views.elementwise import as_numbers
+from dcgemm.io.views.samples import Records
+from dcgemm.io.zarr.source import ZarrSource
+
+_LAZY_CHUNK = 16 << 20
+_FIELDS = ("r", "i"), ("re", "im"), ("real", "imag"), ("real", "imaginary"), ("i", "q")
+
+
+@dataclass(frozen=True)
+class Opener:
+    """Opens the arrays behind one operand of a call."""
+
+    name: str
+    options: Options
+    out: Location | None = None
+
+    def __call__(self, given: Any, role: str = "") -> Operand:
+        """`role` names an array that is not the operand's own."""
+        return _of_any_type(f"{self.name}'s {role}" if role else self.name, given, self.options, self.out)
+
+
+class Recipe(ABC):
+    """An operand that each call opens for itself, with its own options."""
+
+    @abstractmethod
+    def _opened(self, opener: Opener) -> Operand: ...
+
+
+def open_input(name: str, given: Any, options: Options, out: Location | None) -> Operand:
+    return with_numbers(_of_any_type(name, given, options, out))
+
+
+def with_numbers(operand: Operand) -> Operand:
+    dtype = operand.stored.dtype
+    if dtype.names and len(dtype.names) == 2:
+        return as_records(operand, None)
+    require_numbers(operand.name, dtype)
+    return operand
+
+
+def as_records(operand: Operand, fields: tuple[str, str] | None) -> Operand:
+    """`fields` are the real one and the imaginary one, if their names do not say so."""
+    dtype = operand.stored.dtype
+    names = dtype.names or ()
+    if len(names) != 2 or (fields and set(fields) != set(names)):
+        wanted = f"the fields {fields}" if fields else "two fields"
+        raise InputTypeError(f"{operand.name} holds {dtype}, not records with {wanted}")
+    known = (pair for pair in (names, names[::-1]) if tuple(map(str.lower, pair)) in _FIELDS)
+    if not (chosen := fields or next(known, None)):
+        raise InputTypeError(
+            f"{operand.name} has the fields {names}, and their names do not say which is the real part. "
+            f'Pass dcgemm.samples({operand.name}, "record", fields=(real, imaginary))'
+        )
+    for name in names:
+        require_signed(f"{operand.name}[{name!r}]", dtype[name])
+    return operand.through(as_numbers(Records(operand.stored, *chosen)), f".record({','.join(chosen)})")
+
+
+def _of_any_type(name: str, given: Any, options: Options, out: Location | None) -> Operand:
+    if isinstance(given, Operand):
+        return given
+    if isinstance(given, Recipe):
+        return given._opened(Opener(name, options, out))
+    if isinstance(given, Result):
+        given = given.array
+    if _is_instance(given, "xarray", "DataArray"):
+        if is_unfinished(given.attrs):
+            raise InputValueError(f"{name} was read from an output that was never finished")
+        # Touching the data of one that is still on disk would load all of it.
+        if not given.chunks and not given.variable._in_memory:
+            with dask.config.set(
+                {"array.chunk-size": min(_LAZY_CHUNK, (options.memory or sys.maxsize) // 32)}
+            ):
+                given = given.chunk("auto")
+        return replace(_of_any_type(name, given.data, options, out), stored_labels=labels_of(given))
+    if isinstance(getattr(given, "_meta", given), np.ma.MaskedArray):
+        raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass it filled with 0")
+    if _is_instance(given, "dask.array", "Array"):
+        require_numbers(name, given.dtype[0] if given.dtype.names else given.dtype)
+        staging, unnamed = Staging.plan(name, given, out, options), (AxisLabel(),) * given.ndim
+        return Operand(name, staging.source, None, unnamed, tuple(range(given.ndim)), staging=staging)
+    try:
+        source, place = _open(name, given, options, out if name == "c" else None)
+    except InputTypeError:
+        if is_sparse(name, given, options):
+            raise InputTypeError(f"{name} is sparse. Only transpose takes that, and gemm as a or b") from None
+        raise
+    ndim = len(source.layout.shape)
+    names = source.dimension_names if isinstance(source, ZarrSource) else [None] * ndim
+    return Operand(name, source, place, tuple(map(AxisLabel, names)), tuple(range(ndim)))
+
+
+def _open(name: str, given: Any, options: Options, out: Location | None) -> tuple[Source, str | None]:
+    if isinstance(given, str | os.PathLike):
+        return open_path(name, os.fspath(given), options, out)
+    if isinstance(given, ZarrArray):
+        source = open_zarr(name, given, options, out)
+        return source, str(source.location)
+    if isinstance(given, np.ndarray | np.generic | list | tuple | int | float | complex):
+        try:
+            values = given if isinstance(given, np.memmap) else np.asarray(given)
+        except ValueError as error:
+            raise InputValueError(f"{name} is not a rectangular array: {error}") from None
+        file = getattr(given, "filename", None)
+        return ArraySource(values), file and local_path(os.fspath(file))
+    hint = (
+        "Name one of its arrays"
+        if isinstance(given, ZarrGroup)
+        else "Pass a path, or a Zarr, NumPy, Dask or xarray array"
+    )
+    raise InputTypeError(f"{name} is a {type(given).__module__}.{type(given).__name__}. {hint}")
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: if the caller has not, this is not one of its objects."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

@@ -1,0 +1,87 @@
+"""A stored matrix as a SciPy `LinearOperator`."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dcgemm.api.arguments.dtypes import result_dtype
+from dcgemm.api.arguments.operands import open_input
+from dcgemm.api.arguments.product import TRIANGLES, check_choice
+from dcgemm.api.gemm import gemm
+from dcgemm.api.hemm import hemm
+from dcgemm.api.result import Result
+from dcgemm.api.session import executor_for
+from dcgemm.core.options import Options
+from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.runtime.chunk_cache import Shelved, Shelves
+
+_OF_ONE_CALL = "chunks", "shards", "compressors", "dims", "attrs", "overwrite", "run_id", "dry_run", "report"
+
+
+def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any) -> Any:
+    """A `scipy.sparse.linalg.LinearOperator` whose products run out of core, for `cg`, `eigsh` and the like.
+
+    With `hermitian`, only the triangle `uplo` is read. The workers keep as much of the matrix between
+    products as `memory` allows, until the operator is dropped. The options are those of `gemm`.
+    """
+    try:
+        from scipy.sparse.linalg import LinearOperator
+    except ImportError:
+        raise InputValueError("dcgemm.operator needs SciPy. Install dcgemm's `scipy` extra") from None
+    parsed = Options.parse(options)
+    if given := [name for name in _OF_ONE_CALL if getattr(parsed, name)]:
+        raise InputValueError(f"{given[0]} concerns an output, and an operator has none")
+    if hermitian not in (True, False):
+        raise InputTypeError(f"hermitian={hermitian!r:.40}: expected True or False")
+    if check_choice("uplo", uplo, TRIANGLES) == "U" and not hermitian:
+        raise InputValueError("uplo names the triangle of a Hermitian matrix, so it needs hermitian=True")
+    matrix = open_input("a", a, parsed, None)
+    if matrix.staging:
+        raise InputTypeError("a is a Dask array, which each product would compute again. Store it first")
+    if len(matrix.shape) != 2:
+        raise InputValueError(f"a has shape {matrix.shape}, but an operator needs one matrix")
+    dtype = result_dtype([matrix.stored.dtype], [], parsed.dtype)
+
+    with contextlib.ExitStack() as stack:
+        executor = stack.enter_context(executor_for([matrix], parsed))
+        # By default there is room for a second operator, as a generalised eigenproblem has.
+        client, budget = executor.roster.client, executor.resources.memory // (1 if parsed.memory else 2)
+        options = {"progress": False} | options | {"client": client, "scheduler_file": None, "threads": None}
+        forward = partial(hemm, uplo=uplo, **options) if hermitian else partial(gemm, **options)
+        backward = forward if hermitian else partial(gemm, op_a="C", **options)
+
+        resident = matrix.stored.layout.resident
+        # As many vectors at a time as take a small part of the budget, in the widest type.
+        width = max(1, budget // (32 * 16 * max(*matrix.shape, 1)))
+        vectors = np.broadcast_to(np.zeros((), dtype), (matrix.shape[1], width))
+        trial = partial(forward, matrix, vectors, dry_run=True)
+        streaming = _least_that_works(trial, [budget] if resident else [budget // 4, budget // 2, budget])
+        shelves = Shelves(client, budget - streaming)
+        if not resident:
+            shelved = Shelved(matrix.stored, shelves.token, matrix.fingerprint())
+            matrix = replace(matrix, stored=shelved)
+
+        def apply(product: Callable[..., Result], x: Any) -> Any:
+            shelves.put_up(executor.roster.working())
+            x = np.asarray(x)
+            groups = np.split(x, range(width, x.shape[1], width), axis=1) if x.ndim > 1 else [x]
+            return np.hstack([product(matrix, group, memory=streaming).array for group in groups])
+
+        times, adjoint_times = partial(apply, forward), partial(apply, backward)
+        made = LinearOperator(matrix.shape, times, adjoint_times, times, dtype, adjoint_times)
+        weakref.finalize(shelves, stack.pop_all().close)
+    return made
+
+
+def _least_that_works(trial: Callable[..., Result], budgets: list[int]) -> int:
+    for budget in budgets[:-1]:
+        with contextlib.suppress(InputValueError):
+            trial(memory=budget)
+            return budget
+    trial(memory=budgets[-1])
+    return budgets[-1]

@@ -1,0 +1,1 @@
+"""The public `View`, and the functions that make one."""

@@ -1,0 +1,105 @@
+"""Complex operands from the forms in which instruments store them."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from dcgemm.api.arguments.dtypes import require_signed
+from dcgemm.api.arguments.operands import Opener, as_records
+from dcgemm.api.arguments.product import check_choice
+from dcgemm.api.views.steps import beside, joined, refuse_misaligned, text
+from dcgemm.api.views.view import View, anchored, view_of
+from dcgemm.core.samples import nibble_type
+from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.io.operand import Operand
+from dcgemm.io.views.elementwise import as_numbers
+from dcgemm.io.views.samples import Nibbles, Pairs, Parts
+from dcgemm.io.views.slicing import Sliced, Squeezed
+
+_FORMATS = {
+    "pairs": "a last axis of re, im",
+    "ci4": "4 + 4 bits in a byte",
+    "record": "two fields",
+    "parts": "two arrays",
+}
+
+
+def samples(
+    x: Any,
+    format: str,
+    *,
+    order: str | None = None,
+    offset: int | None = None,
+    fields: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> View:
+    """A lazy complex view of `x`, which is never expanded on disk.
+
+    "pairs": a last axis of (re, im), as signed integers or floats.
+    "ci4": 4 + 4 bits in a byte. `order` is "ri" if the high bits are the real part (the default), or "ir".
+        `offset` is 0 for two's complement (the default), or 8 if that is the code of zero.
+    "record": two fields. `fields` names the real and the imaginary one, if their names do not.
+    "parts": `x` is (real, imaginary), two operands of one shape.
+    """
+    format = check_choice("format", format, _FORMATS)
+    for name, value, owner in (
+        ("order", order, "ci4"),
+        ("offset", offset, "ci4"),
+        ("fields", fields, "record"),
+    ):
+        if value is not None and format != owner:
+            raise InputValueError(f"{name} concerns the format {owner!r}, not {format!r}")
+    x = [*map(anchored, x)] if format == "parts" and isinstance(x, tuple | list) else anchored(x)
+    make = {
+        "pairs": partial(_pairs, x),
+        "ci4": partial(_ci4, x, "ri" if order is None else order, 0 if offset is None else offset),
+        "record": partial(_record, x, fields),
+        "parts": partial(_parts, x),
+    }
+    return view_of(make[format], storage_options)
+
+
+def _pairs(given: Any, opener: Opener) -> Operand:
+    x = opener(given)
+    source, last = x.stored, len(x.shape) - 1
+    if x.shape[-1:] != (2,):
+        raise InputValueError(
+            f'{x.name} has shape {x.shape}, but "pairs" needs a last axis of 2, for (re, im)'
+        )
+    require_signed(x.name, source.dtype)
+    if source.layout.exact or source.layout.unit[-1] > 1:
+        return x.through(as_numbers(Pairs(source)), ".pairs()", x.labels[:-1])
+    real, imaginary = (Squeezed(Sliced(source, last, range(at, at + 1)), last) for at in (0, 1))
+    return x.through(as_numbers(Parts(real, imaginary)), ".pairs()", x.labels[:-1])
+
+
+def _ci4(given: Any, order: str, offset: int, opener: Opener) -> Operand:
+    order = check_choice("order", order, {"ri": "the high bits are the real part", "ir": "the imaginary"})
+    if isinstance(offset, bool) or offset not in (0, 8):
+        raise InputValueError(f"offset={offset!r}: expected 0 (two's complement) or 8 (the code of zero)")
+    x = opener(given)
+    if x.stored.dtype.kind not in "iu" or x.stored.dtype.itemsize != 1:
+        raise InputTypeError(f'{x.name} holds {x.stored.dtype}, but "ci4" needs uint8 or int8')
+    nibbles = Nibbles(x.stored, nibble_type(order, int(offset)))
+    return x.through(as_numbers(nibbles), f".ci4({order},{int(offset)})")
+
+
+def _record(given: Any, fields: Sequence[str] | None, opener: Opener) -> Operand:
+    if fields is None:
+        return as_records(opener(given), None)
+    if not isinstance(fields, tuple | list) or len(fields) != 2:
+        raise InputValueError(f"fields={fields!r}: expected the names of the real and the imaginary field")
+    return as_records(opener(given), (fields[0], fields[1]))
+
+
+def _parts(given: Any, opener: Opener) -> Operand:
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise InputTypeError('"parts" needs two operands, as (real, imaginary)')
+    real, imaginary = opener(given[0]), opener(given[1], "imaginary part")
+    if real.shape != imaginary.shape:
+        raise InputValueError(f"the real part has shape {real.shape}, but the imaginary {imaginary.shape}")
+    for part in (real, imaginary):
+        require_signed(part.name, part.stored.dtype)
+    refuse_misaligned(real, imaginary)
+    both = Parts(real.stored, beside(real, imaginary.stored))
+    return joined(real, imaginary).through(as_numbers(both), f".parts({text(imaginary)})")

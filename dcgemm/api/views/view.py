@@ -1,0 +1,143 @@
+"""Lazy views of operands: what a caller may do to one before it is multiplied."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dcgemm.api.arguments.operands import Opener, Recipe, with_numbers
+from dcgemm.api.session import executor_for, staged
+from dcgemm.api.views import steps
+from dcgemm.core.arrays import Array, DType
+from dcgemm.core.options import Options
+from dcgemm.core.region import Shape, whole
+from dcgemm.errors import InputValueError
+from dcgemm.io.checkpoint.fingerprint import digest
+from dcgemm.io.context import IOContext
+from dcgemm.io.operand import Operand
+from dcgemm.io.source import read_into
+from dcgemm.io.storage.location import is_url, local_path
+
+
+def open(x: Any, *, storage_options: Mapping[str, Any] | None = None) -> "View":
+    """A lazy view of any operand. Only its metadata is read now."""
+    if isinstance(x, View) and storage_options is None:
+        return x
+    return view_of(partial(_as_it_is, anchored(x)), storage_options)
+
+
+def view_of(make: Callable[[Opener], Operand], storage_options: Mapping[str, Any] | None = None) -> "View":
+    options = Options.parse({"storage_options": storage_options})
+    return View(make, options.storage_options, make(Opener("x", options)))
+
+
+def anchored(x: Any) -> Any:
+    """Each call opens a view's paths again, perhaps from another directory."""
+    return local_path(os.fspath(x)) if isinstance(x, str | os.PathLike) and not is_url(os.fspath(x)) else x
+
+
+def _as_it_is(x: Any, opener: Opener) -> Operand:
+    return with_numbers(opener(x))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class View(Recipe):
+    """An operand that is sliced, turned or weighted as it is read. Nothing is copied or stored.
+
+    `dcgemm.open`, `samples`, `generated`, `steering` and `fourier` make one. See docs/views.md.
+    """
+
+    _make: Callable[[Opener], Operand]
+    _storage_options: dict[str, Any] | None
+    _seen: Operand  # as it was when the view was made
+
+    __array_ufunc__ = None  # or `gains * view` would load it all
+
+    @property
+    def shape(self) -> Shape:
+        return self._seen.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        """Of the numbers that it shows."""
+        return self._seen.stored.dtype.newbyteorder("=")
+
+    @property
+    def dims(self) -> tuple[str | None, ...]:
+        """The names of its axes, as far as they have any."""
+        return tuple(label.name for label in self._seen.labels)
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Of the stored arrays that it reads, its weights' too."""
+        return self._seen.places
+
+    def __getitem__(self, key: Any) -> "View":
+        """Integers, slices, `...` and `None`, as in NumPy."""
+        return self._then(steps.indexed, key)
+
+    def conj(self) -> "View":
+        return self._then(steps.conjugated)
+
+    def transpose(self, *axes: Any) -> "View":
+        """With its axes, given by number or by name, in this order. Reversed by default."""
+        return self._then(steps.transposed, axes[0] if len(axes) == 1 and np.ndim(axes[0]) else axes)
+
+    def split(self, axis: int | str, length: int, remainder: str = "error") -> "View":
+        """With two axes in place of one: groups of `length`, and the place in a group.
+
+        An incomplete last group is an error, unless remainder="drop".
+        """
+        return self._then(steps.split, axis, length, remainder)
+
+    def scale(self, weights: Any) -> "View":
+        """Times gains, weights or a mask: any operand that broadcasts to it. A zero also removes NaN."""
+        return self._then(steps.scaled, anchored(weights))
+
+    def __invert__(self) -> "View":
+        """True where it is zero or false, so that `v.scale(~flags)` leaves out what is flagged."""
+        return self._then(steps.inverted)
+
+    def fingerprint(self) -> str | None:
+        """Changes when its values do, as far as a resume would notice. None if there is no way to tell."""
+        operand = self._opened(Opener("x", Options()))
+        found = operand.fingerprint()
+        return found and digest([found, operand.describe()])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Reads all of it, in this process."""
+        if copy is False:
+            raise InputValueError("a view holds no values, so it cannot give them without a copy")
+        operand, values = self._seen, np.empty(self.shape, self.dtype)
+        with contextlib.ExitStack() as stack:
+            if operand.staging:
+                stack.enter_context(
+                    staged([operand], stack.enter_context(executor_for([operand], Options())))
+                )
+            return np.asarray(read_into(values, operand.stored, whole(self.shape), IOContext()), dtype)
+
+    def __repr__(self) -> str:
+        return f"<dcgemm.View {self.shape} {self.dtype}: {steps.text(self._seen)}>"
+
+    def _opened(self, opener: Opener) -> Operand:
+        if self._storage_options:
+            opener = replace(opener, options=replace(opener.options, storage_options=self._storage_options))
+        return replace(self._make(opener), deliberate=True)
+
+    def _then(self, step: Callable[..., Operand], *arguments: Any) -> "View":
+        seen = step(self._seen, Opener("x", Options(storage_options=self._storage_options)), *arguments)
+        return View(partial(_after, self._make, step, arguments), self._storage_options, seen)
+
+
+def _after(
+    make: Callable[[Opener], Operand], step: Callable[..., Operand], arguments: Any, opener: Opener
+) -> Operand:
+    return step(make(opener), opener, *arguments)

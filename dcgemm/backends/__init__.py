@@ -1,0 +1,1 @@
+"""Arithmetic on arrays. A back end knows nothing of storage or of Dask."""

@@ -1,0 +1,1 @@
+"""The back ends that run Numba kernels on the processor."""

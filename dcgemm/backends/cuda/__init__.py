@@ -1,0 +1,1 @@
+"""The back ends that run on an NVIDIA GPU, through CuPy."""

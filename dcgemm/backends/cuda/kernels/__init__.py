@@ -1,0 +1,1 @@
+"""CUDA kernels and cuBLAS calls, each with the Python that launches it."""

@@ -1,0 +1,66 @@
+"""Kernels that take a block element by element. CuPy's own would flush subnormal numbers to zero."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from dcgemm.backends.cuda.kernels import compiler
+from dcgemm.backends.cuda.library import DeviceArray
+from dcgemm.core.arrays import Allocate, Array, DType
+from dcgemm.core.region import ceil_div
+from dcgemm.core.samples import nibble_coding
+
+_THREADS = 256
+
+
+def launch(kernel: Any, count: int, *arguments: Any) -> None:
+    """With a thread for each of `count` elements, on the current stream. The count is its last argument."""
+    kernel((ceil_div(count, _THREADS),), (_THREADS,), (*arguments, count))
+
+
+def struct(*fields: int) -> Array:
+    """An argument that is a struct of 64-bit integers and addresses."""
+    return np.array(fields, np.int64).view([("fields", np.int64, (len(fields),))])
+
+
+def box(values: DeviceArray) -> Array:
+    """number.cuh's `Box`."""
+    return struct(*values.shape, *values.strides)
+
+
+def steps(values: DeviceArray) -> tuple[int, ...]:
+    """Its strides, in elements."""
+    return tuple(stride // values.itemsize for stride in values.strides)
+
+
+@functools.cache
+def _conjugate(dtype: DType) -> Any:
+    return compiler.load("conjugate.cu", **compiler.number(dtype)).get_function("conjugate")
+
+
+def conjugated(values: DeviceArray, allocate: Allocate) -> DeviceArray:
+    """Of a dense block, with either of its last two axes the fastest."""
+    if not values.flags.c_contiguous:
+        return conjugated(values.mT, allocate).mT
+    twin: DeviceArray = allocate(values.shape, values.dtype)
+    launch(_conjugate(values.dtype), values.size, values.data.ptr, twin.data.ptr)
+    return twin
+
+
+def sample_constants(sample: DType) -> dict[str, int | str]:
+    if coding := nibble_coding(sample):
+        return {"NIBBLES": True, "REAL_IS_HIGH": coding[0], "OFFSET": coding[1]}
+    return {"NIBBLES": False, "FIELD": sample[0].name}
+
+
+@functools.cache
+def _expand(sample: DType, dtype: DType, rank: int) -> Any:
+    constants = sample_constants(sample) | compiler.number(dtype)
+    return compiler.load("expand.cu", RANK=rank, **constants).get_function("expand")
+
+
+def expand(samples: Array, target: DeviceArray, conjugate: bool) -> None:
+    """The samples are dense, and pinned. The target may have any strides."""
+    kernel = _expand(samples.dtype, target.dtype, target.ndim)
+    launch(kernel, target.size, samples.ctypes.data, target.data.ptr, box(target), np.bool_(conjugate))

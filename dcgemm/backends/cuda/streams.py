@@ -1,0 +1,114 @@
+"""Copies between host and device, through pinned memory and on streams of their own.
+
+Numbers go by the copy engines: a kernel has to wait for a multiprocessor, and products fill them all. Samples
+are worth that wait, as they cross at a fraction of the size and the host need neither expand nor turn them.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from dcgemm.backends.batches import stacks
+from dcgemm.backends.cuda.kernels import elements
+from dcgemm.backends.cuda.library import DeviceArray, cupy
+from dcgemm.core.arrays import Allocate, Array, DType, Piece
+from dcgemm.core.region import Region, Shape, cells, index, leading, whole
+
+STAGING_BYTES = 8 << 20
+_LONGEST_PITCH = 2**31 - 1
+_AHEAD_OF_PRODUCTS = -1  # a stream's priority
+
+
+class CopyStream:
+    """A stream and a pinned buffer, for one pad or combine at a time."""
+
+    def __init__(self) -> None:
+        self.stream = cupy.cuda.Stream(priority=_AHEAD_OF_PRODUCTS)
+        self._pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(STAGING_BYTES), np.uint8, STAGING_BYTES)
+
+    def upload(
+        self, shape: Shape, dtype: DType, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
+    ) -> DeviceArray:
+        """A dense block. Its last two axes lie as the first piece's do, so the host need not transpose."""
+        pieces = iter(pieces)
+        first = next(pieces)
+        down, along = map(abs, first[1].strides[-2:])
+        flipped = down < along
+        stored: DeviceArray = allocate((*shape[:-2], shape[-1], shape[-2]) if flipped else shape, dtype)
+        block = stored.mT if flipped else stored
+        for region, values in itertools.chain([first], pieces):
+            target = block[index(region)]
+            self.send(*((values.mT, target.mT) if flipped else (values, target)), conjugate)
+        return block
+
+    def download(self, values: DeviceArray) -> Iterator[Piece]:
+        for strip in _strips(values):
+            part = values[index(strip)]
+            self._copy(staged := self._staged(part), part, to_device=False)
+            self.stream.synchronize()
+            yield strip, staged
+
+    def send(self, values: Array, target: DeviceArray, conjugate: bool) -> None:
+        """The last copy goes on while the next piece is being read."""
+        if values.dtype.names:
+            self._send_samples(values, target, conjugate)
+            return
+        for strip in map(index, _strips(target)):
+            self.stream.synchronize()
+            staged = self._staged(target[strip])
+            np.copyto(staged, values[strip], casting="unsafe")
+            if conjugate:
+                np.conjugate(staged, out=staged)
+            self._copy(staged, target[strip], to_device=True)
+
+    def _send_samples(self, samples: Array, target: DeviceArray, conjugate: bool) -> None:
+        order = sorted(range(samples.ndim), key=lambda axis: -abs(samples.strides[axis]))
+        raw = samples.view(f"V{samples.itemsize}").transpose(order)  # NumPy copies records field by field
+        for strip in map(index, cells(whole(raw.shape), leading(raw.shape, STAGING_BYTES // raw.itemsize))):
+            self.stream.synchronize()
+            np.copyto(staged := self._staged(raw[strip]), raw[strip])
+            elements.expand(staged.view(samples.dtype), target.transpose(order)[strip], conjugate)
+
+    def _staged(self, like: DeviceArray) -> Array:
+        return np.ndarray(like.shape, like.dtype, self._pinned)
+
+    def _copy(self, staged: Array, box: DeviceArray, to_device: bool) -> None:
+        """The engine copies evenly spaced runs of bytes, so each call takes two dimensions of the box."""
+        runtime = cupy.cuda.runtime
+        spacings = zip(box.shape, box.strides, staged.strides, strict=True)
+        outer = max((axis + 1 for axis, (n, s, t) in enumerate(spacings) if n > 1 and s != t), default=0)
+        run = math.prod(box.shape[outer:]) * box.itemsize
+        kind = runtime.memcpyHostToDevice if to_device else runtime.memcpyDeviceToHost
+        for stack in stacks(box.shape[:outer]):
+            here, there = staged[stack], box[stack]
+            host = here.ctypes.data, here.strides[0] if outer else run
+            device = there.data.ptr, there.strides[0] if outer else run
+            target, source = (device, host) if to_device else (host, device)
+            runtime.memcpy2DAsync(*target, *source, run, len(here), kind, self.stream.ptr)
+
+
+def _strips(box: DeviceArray) -> Iterator[Region]:
+    reach = tuple(
+        n if stride <= _LONGEST_PITCH else 1 for n, stride in zip(box.shape, box.strides, strict=True)
+    )
+    return cells(whole(box.shape), leading(reach, STAGING_BYTES // box.itemsize))
+
+
+_idle: list[CopyStream] = []  # kept for the next job, since pinning memory is slow
+
+
+@contextlib.contextmanager
+def borrowed_stream() -> Iterator[CopyStream]:
+    """All its work has ended on leaving, so buffers may then pass to any stream, or be reused."""
+    try:
+        lane = _idle.pop()
+    except IndexError:
+        lane = CopyStream()
+    try:
+        yield lane
+    finally:
+        lane.stream.synchronize()
+        _idle.append(lane)

@@ -1,0 +1,1 @@
+"""Function series as a product of coefficients with powers."""

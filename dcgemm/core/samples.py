@@ -1,0 +1,80 @@
+"""Complex samples that are narrower than any complex type. They stay so, as records, until they are used."""
+
+import numpy as np
+
+from dcgemm.core.arrays import Array, DType, Reused
+
+# The field's name says which part is in the high four bits, and which code stands for zero.
+_NIBBLES = {f"{order}{offset}": (order == "ri", offset) for order in ("ri", "ir") for offset in (0, 8)}
+_BYTE_PAIR = np.dtype([("re", np.int8), ("im", np.int8)])
+
+
+def pair_type(part: DType) -> DType:
+    """Of (re, im) side by side: a complex type if there is one."""
+    part = part.newbyteorder("=")
+    if part.kind == "f" and part.itemsize >= 4:
+        return np.result_type(part, np.complex64)
+    return np.dtype([("re", part), ("im", part)])
+
+
+def nibble_type(order: str, offset: int) -> DType:
+    """Of 4 + 4 bits in a byte. Without an offset they are two's complement."""
+    return np.dtype([(f"{order}{offset}", np.uint8)])
+
+
+def nibble_coding(dtype: DType) -> tuple[bool, int] | None:
+    """Whether the real part is the high one, and the offset. None for any other type."""
+    return _NIBBLES.get(dtype.names[0]) if dtype.names else None
+
+
+def numeric_type(dtype: DType) -> DType:
+    """The type itself, or for samples the complex type that holds them."""
+    return np.result_type(dtype[0], np.complex64) if dtype.names else dtype
+
+
+def holds_integers(dtype: DType) -> bool:
+    return (dtype[0] if dtype.names else dtype).kind in "biu"
+
+
+def narrowest(dtype: DType, arithmetic: DType) -> DType:
+    """Signed integers or pairs of them that hold `dtype` in at most 16 bits a part; else `arithmetic`."""
+    part = np.dtype(np.int8) if nibble_coding(dtype) else dtype[0] if dtype.names else dtype
+    part = np.result_type(part, np.int8)
+    if part.kind != "i" or part.itemsize > 2 or bool(dtype.names) != (arithmetic.kind == "c"):
+        return arithmetic
+    return pair_type(part) if dtype.names else part
+
+
+def parts_of(pairs: Array) -> Array:
+    """A view of pairs or complex numbers, with (re, im) as a last axis."""
+    return pairs[..., np.newaxis].view(pairs.dtype[0] if pairs.dtype.names else pairs.real.dtype)
+
+
+def expand(values: Array, dtype: DType, room: Reused) -> Array:
+    """A copy of numbers or samples as this type, in the same order in memory."""
+    return expand_into(room.like(values, dtype), values)
+
+
+def expand_into(target: Array, values: Array) -> Array:
+    if not values.dtype.names:
+        target[...] = values
+    elif not (coding := nibble_coding(values.dtype)):
+        parts_of(target)[...] = parts_of(values)
+    elif target.dtype == _BYTE_PAIR:
+        _unpack(target.view("<u2"), values.view(np.uint8), *coding)
+    else:
+        expand_into(target, expand(values, _BYTE_PAIR, Reused()))
+    return target
+
+
+def _unpack(words: Array, codes: Array, real_is_high: bool, offset: int) -> None:
+    """By arithmetic, which NumPy vectorises, and not by a table, which it does not."""
+    words[...] = codes
+    words ^= 0 if offset else 0x88
+    words *= 0x1001  # a second copy of the low bits, three nibbles up
+    words >>= 4
+    words &= 0x0F0F
+    if not real_is_high:
+        words.byteswap(inplace=True)
+    parts = words[..., np.newaxis].view(np.int8)
+    parts -= 8

@@ -1,0 +1,1 @@
+"""Sources for the kinds of operand other than Zarr arrays."""

@@ -1,0 +1,109 @@
+"""Matrix Market and `.npz` files. SciPy reads them whole."""
+
+import bz2
+import gzip
+import io
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dcgemm.core.options import Options
+from dcgemm.errors import InputValueError
+from dcgemm.io.formats.array import ArraySource
+from dcgemm.io.formats.csr import open_csr, scipy_module
+from dcgemm.io.source import Source
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
+_COPIES = 8  # of a file's unpacked bytes, while it is checked, parsed and compressed by rows
+
+_HEADER = re.compile(rb".*\n(?:[ \t]*(?:%.*)?\n)*+.*\n")  # the banner, comments, and the sizes
+_INTEGER = rb"-?\d++"
+_REAL = rb"-?(?:(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?|(?i:inf(?:inity)?|nan))"
+_VALUES = {"pattern": [], "integer": [_INTEGER], "unsigned-integer": [_INTEGER], "complex": [_REAL] * 2}
+
+
+def is_matrix_file(file: str) -> bool:
+    with open(file, "rb") as opened:
+        start = opened.read(32)
+    return start.startswith(b"PK\3\4") or b"%MatrixMarket" in start or ".mtx" in Path(file.lower()).suffixes
+
+
+def open_matrix(file: str, options: Options) -> Source:
+    """Read a file as a `Csr`, or as an array if it is a dense Matrix Market file."""
+    matrix = read_matrix(file, options.memory)
+    return ArraySource(matrix) if isinstance(matrix, np.ndarray) else open_csr(file, matrix, options)
+
+
+def read_matrix(file: str, memory: int | None) -> Any:
+    """A SciPy CSR array, or a NumPy array from a dense Matrix Market file."""
+    scipy_module("sparse", f"reading {file}")
+    try:
+        return _read_npz(file, memory) if zipfile.is_zipfile(file) else _read_matrix_market(file, memory)
+    except InputValueError:
+        raise
+    except (ValueError, OverflowError, EOFError, gzip.BadGzipFile, zlib.error, MemoryError) as error:
+        raise InputValueError(f"{file} cannot be read as a Matrix Market file: {error}") from None
+
+
+def _read_npz(file: str, memory: int | None) -> Any:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            _check_fits(file, sum(member.file_size for member in archive.infolist()), memory)
+        matrix = scipy_module("sparse", file).load_npz(file)
+        if matrix.format in ("csc", "bsr"):  # SciPy's conversions trust their indices
+            matrix.check_format(full_check=True)
+        return matrix.tocsr()
+    except InputValueError:
+        raise
+    except Exception as error:  # whatever a damaged archive or a missing member raises
+        raise InputValueError(f"{file} is not a matrix from scipy.sparse.save_npz: {error}") from None
+
+
+def _read_matrix_market(file: str, memory: int | None) -> Any:
+    scipy_io, opener = scipy_module("io", file), _OPENERS.get(Path(file).suffix.lower(), open)
+    with opener(file, "rt", encoding="utf-8-sig", errors="replace") as text:
+        content = (text.read(memory // _COPIES + 1 if memory else -1) + "\n").encode()
+    _check_fits(file, len(content), memory)
+    header = match[0] if (match := _HEADER.match(content)) else content
+    height, width, entries, layout, field, symmetry = scipy_io.mminfo(io.BytesIO(header))
+    position = [] if layout == "array" else [_INTEGER, _INTEGER]
+    body = _checked(content[len(header) :], position + _VALUES.get(field, [_REAL]), header)
+    del content, match
+    if entries > 2 * len(body):
+        raise ValueError(f"it is too short for its {entries:,} entries")
+    if layout == "array":
+        return scipy_io.mmread(io.BytesIO(header + body)) if entries else np.zeros((height, width))
+    listed = scipy_io.mmread(io.BytesIO(header + body))
+    matrix = scipy_module("sparse", file).csr_array(listed)
+    if symmetry != "general" and matrix.nnz < listed.nnz:
+        raise ValueError(
+            f'it is {symmetry}, but lists an element twice. If it has both triangles, say "general"'
+        )
+    return matrix
+
+
+def _checked(body: bytes, fields: list[bytes], header: bytes) -> bytes:
+    """SciPy reads "1,5" and "1D3" as 1, ignores further numbers on a line, and crashes on some last lines."""
+    body = re.sub(rb"\+(?<![^ \t\n]\+)", b"", body)  # a leading sign
+    body = re.sub(rb"[dD](?=[-+]?\d)", b"e", body)  # Fortran's exponent
+    sound = re.match(rb"(?:[ \t]*+(?:%s[ \t]*+)?\n)*+" % rb"[ \t]++".join(fields), body)
+    if sound and sound.end() < len(body):
+        number = header.count(b"\n") + body.count(b"\n", 0, sound.end()) + 1
+        line = body[sound.end() :][:80].partition(b"\n")[0].decode(errors="replace")
+        raise ValueError(
+            f"line {number} is {line!r}, and should be {len(fields)} plain numbers of the declared kind"
+        )
+    return body
+
+
+def _check_fits(file: str, nbytes: int, memory: int | None) -> None:
+    if memory and nbytes * _COPIES > memory:
+        raise InputValueError(
+            f"{file} is read whole, which takes up to {_COPIES} times its unpacked size: more than "
+            f"the budget of {format_bytes(memory)}. Raise memory, or leave it out"
+        )

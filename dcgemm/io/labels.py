@@ -1,0 +1,96 @@
+"""Names and coordinates of axes, on their way from the operands to the result."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dcgemm.core.layout import Axes
+from dcgemm.errors import InputValueError
+
+
+@dataclass(frozen=True)
+class AxisLabel:
+    name: str | None = None
+    index: Any = None  # the axis's own coordinate, an xarray.Variable
+    others: Mapping[Hashable, Any] = field(default_factory=dict)  # further coordinates along it
+
+    def sliced(self, span: slice) -> "AxisLabel":
+        index = None if self.index is None else self.index[span]
+        return AxisLabel(self.name, index, {name: along[span] for name, along in self.others.items()})
+
+
+Labels = tuple[AxisLabel, ...]
+
+MATRIX_AXES = "row", "column"
+
+
+def labels_of(array: Any) -> Labels:
+    """Of an xarray.DataArray. Coordinates that span several axes have no place in a product."""
+    along = {
+        dim: {name: c.variable for name, c in array.coords.items() if c.dims == (dim,)} for dim in array.dims
+    }
+    return tuple(AxisLabel(str(dim), along[dim].pop(dim, None), along[dim]) for dim in array.dims)
+
+
+def view_labels(labels: Labels, axes: Axes) -> Labels:
+    return tuple(AxisLabel() if axis is None else labels[axis] for axis in axes)
+
+
+def matched(what: str, first: AxisLabel, second: AxisLabel) -> AxisLabel:
+    """The label of two axes that are paired by position, which is wrong if their coordinates differ."""
+    if first.index is not None and second.index is not None:
+        x, y = first.index.values, second.index.values
+        if not np.array_equal(x, y, equal_nan=x.dtype.kind == y.dtype.kind == "f"):
+            raise InputValueError(
+                f"the coordinates of {what} disagree ({first.name!r}: {x[:3]}…, {second.name!r}: {y[:3]}…). "
+                "Align the operands first, with xarray.align or reindex"
+            )
+    index = second.index if first.index is None else first.index
+    # A result that comes back as `c` has the operands' coordinates under new names.
+    new = {
+        name: variable
+        for name, variable in second.others.items()
+        if not any(np.array_equal(variable.values, known.values) for known in first.others.values())
+    }
+    return AxisLabel(first.name or second.name, index, {**new, **first.others})
+
+
+def refuse_swapped(what: str, first: Labels, second: Labels) -> None:
+    """Axes are paired by position, which cannot be meant if two of them have changed places."""
+    pairs = {(x.name, y.name) for x, y in zip(first, second, strict=True) if x.name and y.name}
+    for x, y in sorted(pairs):
+        # Our own names for the last two axes say nothing of what they hold.
+        if x != y and (y, x) in pairs and not f"{x}".endswith(MATRIX_AXES):
+            raise InputValueError(f"{what} have the axes {x!r} and {y!r} in opposite order. Transpose one")
+
+
+def name_axes(labels: Labels, defaults: Sequence[str], dims: Sequence[str] | None) -> tuple[str, ...]:
+    """A different name for each axis: the second `antenna` becomes `antenna_2`."""
+    if dims is not None:
+        if len(dims) != len(labels):
+            raise InputValueError(
+                f"dims={tuple(dims)} needs one name for each of the result's {len(labels)} axes"
+            )
+        return tuple(dims)
+    names: list[str] = []
+    for label, default in zip(labels, defaults, strict=True):
+        names.append(_unused(label.name or default, names))
+    return tuple(names)
+
+
+def coordinates(labels: Labels, dims: Sequence[str]) -> dict[str, tuple[str, Any, Any]]:
+    """As xarray takes them: name → (axis, values, attributes)."""
+    found = {}
+    for label, dim in zip(labels, dims, strict=True):
+        if label.index is not None:
+            found[dim] = dim, label.index.values, label.index.attrs
+        for name, variable in label.others.items():
+            found[_unused(str(name), [*dims, *found])] = dim, variable.values, variable.attrs
+    return found
+
+
+def _unused(name: str, taken: Sequence[str]) -> str:
+    candidates = (name if n == 1 else f"{name}_{n}" for n in range(1, len(taken) + 2))
+    return next(candidate for candidate in candidates if candidate not in taken)

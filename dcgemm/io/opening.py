@@ -1,0 +1,109 @@
+"""Turns paths and Zarr arrays into sources, and says what is wrong with those that are not usable."""
+
+import os
+from typing import Any
+
+import zarr
+
+from dcgemm.core.options import Options
+from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError
+from dcgemm.io.checkpoint.marker import MARKER
+from dcgemm.io.checkpoint.provenance import record_in
+from dcgemm.io.formats.binary import open_npy
+from dcgemm.io.source import Source
+from dcgemm.io.storage.location import Location, is_url, local_path
+from dcgemm.io.storage.retry import storage_errors
+from dcgemm.io.zarr.groups import node_type
+from dcgemm.io.zarr.metadata import Json, check_current, stored_array, stored_attributes
+from dcgemm.io.zarr.source import ZarrSource
+
+ZarrArray = zarr.Array
+ZarrGroup = zarr.Group
+
+
+def open_path(name: str, path: str, options: Options, out: Location | None = None) -> tuple[Source, str]:
+    """A source, and where it is. It may be unfinished only if it is `out`, which then has the last word."""
+    if not is_url(path) and os.path.isfile(file := local_path(path)):
+        with storage_errors(f"{name}: opening {file}"):
+            if not is_npy(file):
+                raise InputValueError(
+                    f"{name}: {file} is neither a Zarr array nor a .npy file. "
+                    "`dcgemm convert` turns raw binary into Zarr"
+                )
+            return open_npy(name, file), file
+    location = Location.parse(path, options.storage_options)
+    array = find_array(name, location)
+    return _source(name, array, location, dict(array.attrs), options, out), str(location)
+
+
+def is_npy(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(6) == b"\x93NUMPY"
+
+
+def open_zarr(name: str, array: "zarr.Array[Any]", options: Options, out: Location | None) -> ZarrSource:
+    location = Location.of(array)
+    check_current(name, array, location)
+    with storage_errors(f"{name}: opening {location}"):
+        return _source(name, array, location, stored_attributes(location), options, out)
+
+
+def _source(
+    name: str,
+    array: "zarr.Array[Any]",
+    location: Location,
+    attributes: Json,
+    options: Options,
+    out: Location | None,
+) -> ZarrSource:
+    if is_unfinished(attributes) and str(location) != str(out):
+        raise _never_finished(name, location)
+    if attributes.get("scale_factor", 1) != 1 or attributes.get("add_offset", 0) != 0:
+        raise InputValueError(
+            f"{name}: {location} has a scale_factor or add_offset, so its stored numbers are not its values. "
+            "Open it with xarray, and pass that"
+        )
+    return ZarrSource.at(name, array, location, options)
+
+
+def _never_finished(name: str, location: Location) -> InputValueError:
+    return InputValueError(
+        f"{name}: {location} is an output that was never finished. Repeat the call that began it"
+    )
+
+
+def location_behind(wrapper: Any) -> Location | None:
+    """Where a Zarr array is stored, looking through the layers that xarray wraps it in."""
+    while type(wrapper).__module__.startswith("xarray"):
+        wrapper = wrapper.get_array() if hasattr(wrapper, "get_array") else getattr(wrapper, "array", None)
+    return Location.of(wrapper) if isinstance(wrapper, zarr.Array) else None
+
+
+def refuse_unfinished(name: str, location: Location) -> None:
+    with storage_errors(f"{name}: opening {location}"):
+        if is_unfinished(stored_attributes(location)):
+            raise _never_finished(name, location)
+
+
+def is_unfinished(attributes: Json) -> bool:
+    return bool(record_in(attributes).get("unfinished"))
+
+
+def find_array(name: str, location: Location) -> "zarr.Array[Any]":
+    with storage_errors(f"{name}: opening {location}"):
+        try:
+            array = stored_array(location)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            if node_type(location) != "group":
+                raise InputValueError(f"{name}: the metadata of {location} cannot be read: {error}") from None
+            array = None
+        if array is not None:
+            return array
+        if node_type(location) == "group":
+            arrays = sorted(zarr.open_group(location.store, path=location.path, mode="r").array_keys())
+            raise InputTypeError(
+                f"{name}: {location} is a Zarr group. Name one of its arrays: {', '.join(arrays) or 'none'}"
+            )
+        if location.exists(MARKER):
+            raise _never_finished(name, location)
+        raise InputNotFoundError(f"{name}: there is no Zarr array or .npy file at {location}")

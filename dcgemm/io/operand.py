@@ -1,0 +1,70 @@
+"""An operand: a source, with its labels and the place where it is stored."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dcgemm.algorithms.rechunk.staging import Staging
+from dcgemm.core.layout import Axes
+from dcgemm.core.region import Shape
+from dcgemm.io.labels import Labels, view_labels
+from dcgemm.io.source import Source
+from dcgemm.io.views.base import AxesView
+from dcgemm.io.views.elementwise import unexpanded
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An operand as the caller gave it, and the view of it that the operation needs."""
+
+    name: str
+    stored: Source
+    place: str | None  # where it is stored, if anywhere
+    stored_labels: Labels
+    axes: Axes
+    conjugate: bool = False
+    staging: Staging | None = None  # what must be done before it can be read
+    view: Source | None = None  # what the operation reads, if more is done to it than `axes` say
+    steps: str = ""  # by which the caller made `stored` a view, as text
+    deliberate: bool = False  # the caller opened it as a view
+    other_places: tuple[str, ...] = ()  # of that view's weights
+
+    @property
+    def source(self) -> Source:
+        return self.view or AxesView(self.stored, self.axes)
+
+    @property
+    def for_pads(self) -> tuple[Source, bool]:
+        """With samples as they are stored, and whether to conjugate it."""
+        samples, conjugate = unexpanded(self.stored)
+        return (
+            (self.view, self.conjugate)
+            if self.view
+            else (AxesView(samples, self.axes), conjugate != self.conjugate)
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.layout.shape
+
+    @property
+    def labels(self) -> Labels:
+        return view_labels(self.stored_labels, self.axes)
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        """All that the output must keep clear of."""
+        origins = self.staging.origins if self.staging else ()
+        return (*filter(None, [self.place]), *self.other_places, *map(str, origins))
+
+    def fingerprint(self) -> str | None:
+        """A Dask array's graph may read anything, so nothing says whether it would give the same again."""
+        return None if self.staging else self.stored.fingerprint()
+
+    def describe(self) -> dict[str, Any]:
+        viewed = {"view": self.steps} if self.steps else {}
+        return {"path": self.place, "shape": list(self.shape), "dtype": self.stored.dtype.name} | viewed
+
+    def through(self, view: Source, step: str, labels: Labels | None = None) -> "Operand":
+        """With one more of the caller's steps."""
+        labels, axes = self.stored_labels if labels is None else labels, tuple(range(len(view.layout.shape)))
+        return replace(self, stored=view, stored_labels=labels, axes=axes, steps=self.steps + step)

@@ -1,0 +1,1 @@
+"""The places that a result can go, and whether each is begun, resumed or finished."""

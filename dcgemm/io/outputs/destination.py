@@ -1,0 +1,52 @@
+"""Turns the caller's `out` into an output, and keeps it clear of the operands."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import zarr
+
+from dcgemm.core.options import Options
+from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.io.outputs.existing_array import ExistingArray, UpdatedArray
+from dcgemm.io.outputs.new_array import NewArray
+from dcgemm.io.outputs.protocol import InMemory, Output
+from dcgemm.io.storage.location import Location, overlap
+
+
+def open_output(out: Any, options: Options) -> Output:
+    if isinstance(out, str | os.PathLike):
+        if not os.fspath(out).strip():
+            raise InputValueError("out is an empty path")
+        if os.fspath(out).endswith(".npy"):
+            raise InputValueError(f"out ({out}) would be a Zarr folder, not a .npy file. Name it *.zarr")
+        return NewArray(Location.parse(os.fspath(out), options.storage_options), options)
+    if out is not None and not isinstance(out, zarr.Array):
+        raise InputTypeError(f"out must be a path, a URL or a zarr.Array, not {type(out).__name__}")
+    _refuse_new_format(options, "it needs a path as out")
+    return InMemory() if out is None else ExistingArray(out, options)
+
+
+def in_place(output: Output, reads_c: bool, options: Options) -> Output:
+    """For an output that is also `c`."""
+    _refuse_new_format(options, "out cannot be c")
+    return (UpdatedArray if reads_c else ExistingArray)(output.array(), options)
+
+
+def refuse_overlap(out: Location | None, operands: Sequence[tuple[str, str]]) -> None:
+    for name, place in operands:
+        if out and overlap(str(out), place):
+            remedy = (
+                "Update in place only with the same Zarr array as c and out"
+                if name == "c"
+                else "Choose another"
+            )
+            raise InputValueError(
+                f"out ({out}) is, holds or lies inside {name} ({place}), and would destroy it. {remedy}"
+            )
+
+
+def _refuse_new_format(options: Options, consequence: str) -> None:
+    for name in ("chunks", "shards", "compressors", "attrs"):
+        if getattr(options, name) is not None:
+            raise InputValueError(f"{name} describes a new Zarr array, so {consequence}")

@@ -1,0 +1,149 @@
+"""An array of the caller's, filled or updated. It opens all along, so an attribute says "unfinished"."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dcgemm.core.options import Options
+from dcgemm.core.region import Shape
+from dcgemm.errors import InputTypeError, InputValueError, OutputExistsError
+from dcgemm.io.checkpoint.fingerprint import digest
+from dcgemm.io.checkpoint.lease import Lease
+from dcgemm.io.checkpoint.marker import Marker
+from dcgemm.io.checkpoint.provenance import ATTRIBUTE, difference, parameters
+from dcgemm.io.outputs.protocol import Contents, Run
+from dcgemm.io.outputs.run import JournalledRun
+from dcgemm.io.outputs.stored import StoredOutput
+from dcgemm.io.storage.location import Location
+from dcgemm.io.zarr.metadata import Json, check_current, relocated
+from dcgemm.io.zarr.units import UnitFormat
+
+
+class ExistingArray(StoredOutput):
+    axis_prefix = ""
+
+    def __init__(self, array: "zarr.Array[Any]", options: Options) -> None:
+        super().__init__(Location.of(array), options)
+        self._array = array
+
+    def held_bytes(self, contents: Contents) -> int:
+        return self._array.nbytes if self.location.resident else 0
+
+    def array(self) -> "zarr.Array[Any]":
+        return self._array
+
+    def _begin(self, run: JournalledRun) -> None:
+        self._record(run.lease, run.marker.record | {"unfinished": True})
+
+    def _publish(self, run: JournalledRun, record: Json) -> None:
+        self._record(run.lease, record)
+
+    def _check_fits(self, contents: Contents) -> None:
+        array, stored = self._array, np.dtype(self._array.dtype)
+        if array.read_only or not array.store.supports_deletes:
+            raise InputValueError(
+                f"out: {self.location} is read-only or cannot replace chunks. Open it with mode='r+'"
+            )
+        check_current("out", array, self.location)
+        if array.shape != contents.shape:
+            raise InputValueError(f"out has shape {array.shape}, but the result has shape {contents.shape}")
+        rounds = stored.kind in "fc" and np.can_cast(contents.dtype, stored, "same_kind")
+        if not rounds and stored.name != contents.dtype.name:
+            raise InputTypeError(f"out holds {stored.name}, which cannot hold a {contents.dtype} result")
+        if self.options.dtype is not None and stored.name != contents.dtype.name:
+            raise InputTypeError(f"out holds {stored.name}, but dtype asks for {contents.dtype}")
+
+    def _parameters(self, contents: Contents) -> Json:
+        return {"into": "c" if self.updating else "an existing array"}
+
+    def _holds(self, record: Json, contents: Contents) -> bool:
+        known = record.get("result") and not self.options.overwrite
+        return bool(known and not self._why_not_the_result(record, contents))
+
+    def _format(self, contents: Contents, chunks: Shape) -> UnitFormat:
+        return UnitFormat(relocated(self._array, self.location), self.location, contents.dtype)
+
+    def _record(self, lease: Lease, record: Json) -> None:
+        v3 = self._array.metadata.zarr_format == 3
+        key = "zarr.json" if v3 else ".zattrs"
+        document = self.location.get_json(key) or {}
+        (document.setdefault("attributes", {}) if v3 else document)[ATTRIBUTE] = record
+        lease.put_json(key, document, durable=self.updating)
+        self._array.metadata.attributes[ATTRIBUTE] = record  # or the handle would write the old one back
+
+
+class UpdatedArray(ExistingArray):
+    """It is also `c`, so what has been applied to it once must never be applied again."""
+
+    updating = True
+    _other_update: str | None = None
+
+    def held_bytes(self, contents: Contents) -> int:
+        return 2 * super().held_bytes(contents)
+
+    @contextlib.contextmanager
+    def writing(self, contents: Contents, chunks: Shape) -> Iterator[Run]:
+        with super().writing(contents, chunks) as run:
+            yield run
+        if self._other_update:
+            raise OutputExistsError(
+                f"out: {self.location} was part way through an earlier update, which has now been completed. "
+                f"Nothing else was applied. This call may be another update, since {self._other_update}. "
+                "Repeat it only if it is, and is wanted as well"
+            )
+
+    def _record(self, lease: Lease, record: Json) -> None:
+        applied = dict(self._seen[1].get("applied", {}))
+        if "run_id" in record and not record.get("unfinished"):
+            applied[record["run_id"]] = _identity(record)
+        super()._record(lease, record | {"applied": applied} if applied else record)
+
+    def _already_applied(self, record: Json, sealed: Marker | None, contents: Contents) -> bool:
+        run_id, applied = self.options.run_id, record.get("applied", {})
+        if run_id in applied:
+            same = bool(applied[run_id] == _identity(self._call(contents)))
+            if not same and not self.options.overwrite:
+                raise OutputExistsError(
+                    f"out: {self.location} has had an update with run_id={run_id!r}, but with other "
+                    "operands or parameters. Give this one another run_id"
+                )
+        else:  # an update that is sealed but not tidied has never returned to its caller
+            same = bool(sealed and _identity(sealed.record) == _identity(self._call(contents)))
+        if same:
+            self._check_verified(record if record.get("run_id") == run_id else None)
+        return same
+
+    def _resumes(self, marker: Marker, contents: Contents) -> bool:
+        if not marker.updating:
+            raise self._not_its_values()
+        if not marker.copying:
+            return super()._resumes(marker, contents)
+        call = self._call(contents)
+        if not (self.options.run_id and _identity(marker.record) == _identity(call)):
+            self._other_update = difference(marker.record, call, trusted="c")
+        self._check_verified(marker.record)
+        return True
+
+    def _holds(self, record: Json, contents: Contents) -> bool:
+        if record.get("unfinished"):
+            raise self._not_its_values()
+        return False
+
+    def _check_verified(self, record: Json | None) -> None:
+        if self.options.verify and record and "verification" not in record:
+            raise InputValueError(
+                f"out: {self.location} was updated without verify, and its old values are gone. "
+                "Leave out verify"
+            )
+
+    def _not_its_values(self) -> InputValueError:
+        return InputValueError(
+            f"c: {self.location} is an output that was never finished. Repeat the call that began it"
+        )
+
+
+def _identity(record: Json) -> str:
+    return digest([parameters(record), {name: x for name, x in record["operands"].items() if name != "c"}])

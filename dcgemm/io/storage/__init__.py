@@ -1,0 +1,1 @@
+"""Keys and bytes in a folder, on S3 or in any other Zarr store."""

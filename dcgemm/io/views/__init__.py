@@ -1,0 +1,1 @@
+"""Sources that slice, transpose, convert or weigh another source as it is read."""

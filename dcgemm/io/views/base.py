@@ -1,0 +1,88 @@
+"""The base of all views, and the view that reorders axes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dcgemm.core.arrays import Array, DType, Piece
+from dcgemm.core.layout import Axes, Layout
+from dcgemm.core.region import Region
+from dcgemm.io.checkpoint.fingerprint import digest
+from dcgemm.io.context import IOContext
+from dcgemm.io.source import Source
+
+
+@dataclass(frozen=True)
+class SourceView:
+    """The base of a source that shows other sources in its own way."""
+
+    source: Source
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """All that it reads."""
+        return (self.source,)
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout
+
+    @property
+    def unguarded(self) -> bool:
+        return any(source.unguarded for source in self.sources)
+
+    def check(self) -> None:
+        for source in self.sources:
+            source.check()
+
+    def fingerprint(self) -> str | None:
+        return self.combine([source.fingerprint() for source in self.sources])
+
+    def combine(self, fingerprints: Sequence[str | None]) -> str | None:
+        """Make its fingerprint from those of its sources."""
+        if len(fingerprints) == 1:
+            return fingerprints[0]
+        return digest(fingerprints) if all(fingerprints) else None
+
+
+def leaves(source: Source) -> Iterator[Source]:
+    """Find the sources behind any number of views."""
+    if isinstance(source, SourceView):
+        for inner in source.sources:
+            yield from leaves(inner)
+    else:
+        yield source
+
+
+@dataclass(frozen=True)
+class AxesView(SourceView):
+    """A source with its axes permuted, and new ones of length 1 among them."""
+
+    axes: Axes
+
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout.viewed(self.axes)
+
+    def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
+        for part, values in self.source.read(stored_region(region, self.axes), context):
+            yield viewed_region(part, self.axes), viewed(values, self.axes)
+
+
+def stored_region(region: Region, axes: Axes) -> Region:
+    spans = {axis: span for axis, span in zip(axes, region, strict=True) if axis is not None}
+    return tuple(spans[axis] for axis in range(len(spans)))
+
+
+def viewed_region(region: Region, axes: Axes) -> Region:
+    return tuple(range(1) if axis is None else region[axis] for axis in axes)
+
+
+def viewed(values: Array, axes: Axes) -> Array:
+    ordered = values.transpose([axis for axis in axes if axis is not None])
+    return np.expand_dims(ordered, [position for position, axis in enumerate(axes) if axis is None])

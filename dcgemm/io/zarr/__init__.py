@@ -1,0 +1,1 @@
+"""Zarr arrays as sources and sinks, with their metadata, codecs and groups."""

@@ -1,0 +1,71 @@
+"""The Zarr groups around an output, which xarray needs in order to open it."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+
+import zarr
+
+from dcgemm.errors import InputValueError, OutputExistsError
+from dcgemm.io.storage.location import Location
+from dcgemm.io.storage.retry import retried
+
+
+def node_type(location: Location) -> str | None:
+    """Either "array" or "group", or None for anything else."""
+    try:
+        document = location.get_json("zarr.json")
+    except (ValueError, PermissionError):
+        return None
+    if isinstance(document, dict):
+        return document.get("node_type")
+    return "array" if location.exists(".zarray") else "group" if location.exists(".zgroup") else None
+
+
+def enclosing_groups(out: Location) -> list[Location]:
+    """The groups that `out` is or will be in, nearest first.
+
+    They reach to the nearest folder that is a group or is named *.zarr, and through any groups around that.
+    """
+    parents = list(out.parents())
+    is_group = [node_type(parent) == "group" for parent in parents]
+    count = next((i + 1 for i, p in enumerate(parents) if is_group[i] or p.name.endswith(".zarr")), 0)
+    while count and any(is_group[count : count + 1]):
+        count += 1
+    return parents[:count]
+
+
+def beside(out: Location) -> Location | None:
+    """The nearest folder around `out` that is in no group."""
+    return next(itertools.islice(out.parents(), len(enclosing_groups(out)), None), None)
+
+
+def check_surroundings(out: Location) -> None:
+    """Raise unless a Zarr v3 array can be made here."""
+    for parent in out.parents():
+        if parent.folder and parent.folder.is_file():
+            raise OutputExistsError(f"out: {parent} is a file, so {out} cannot be made. Choose another path")
+        if node_type(parent) == "array":
+            raise OutputExistsError(f"out: {out} lies inside the Zarr array {parent}. Choose another path")
+    for group in enclosing_groups(out):
+        if group.exists(".zgroup"):
+            raise InputValueError(
+                f"out: {group} is a Zarr v2 group, in which a new v3 array would be invisible. "
+                "Choose another path, or create the array there yourself and pass it as out"
+            )
+
+
+@retried
+def ensure_groups(groups: Sequence[Location]) -> None:
+    for group in reversed(groups):
+        if node_type(group) is None:
+            zarr.open_group(group.store_path, mode="a", zarr_format=3)
+
+
+@retried
+def refresh_consolidated(groups: Sequence[Location]) -> None:
+    """A group that lists its members in its own metadata would otherwise show the old ones."""
+    for group in groups:
+        if group.get_json("zarr.json").get("consolidated_metadata"):
+            with warnings.catch_warnings(action="ignore"):  # that consolidation is not in the v3 standard
+                zarr.consolidate_metadata(group.store)

@@ -1,0 +1,76 @@
+"""Turns a write unit's values into the bytes that Zarr stores."""
+
+import functools
+import math
+import operator
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import zarr
+from zarr.storage import MemoryStore
+
+from dcgemm.core.arrays import BYTE, Array, Bytes, DType
+from dcgemm.core.layout import Layout
+from dcgemm.core.region import Region, index, shape_of
+from dcgemm.io.context import IOContext
+from dcgemm.io.storage.location import Location
+from dcgemm.io.zarr.codec import ZARR_COPIES, ChunkFormat, checksum, parse_format
+from dcgemm.io.zarr.metadata import chunk_key, metadata_document, relocated, stored_unit
+
+
+@dataclass(frozen=True)
+class UnitFormat:
+    array: "zarr.Array[Any]"  # for its metadata, which need not be stored yet
+    location: Location
+    dtype: DType  # of the arithmetic
+
+    @functools.cached_property
+    def plain(self) -> ChunkFormat | None:
+        """The format of the chunks, if a buffer of results can be stored as it is."""
+        known = parse_format(metadata_document(self.array), stored_unit("out", self.array), self.array.dtype)
+        chunk = known.chunk
+        if known.index or not isinstance(chunk, ChunkFormat):
+            return None
+        return chunk if chunk.plain and chunk.dtype == self.dtype else None
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        unit, local = stored_unit("out", self.array), self.location.folder is not None
+        # With one for a partial sum being folded.
+        copies = (2 if local else 4) if self.plain else 2 + ZARR_COPIES
+        return Layout(
+            self.array.shape,
+            self.array.dtype.itemsize,
+            unit,
+            byte_seconds=0.8e-9 if self.plain else 3e-9,
+            unit_seconds=2e-4 if self.plain and local else 1e-3,
+            latency=3 * self.location.latency,  # a write under a lease takes several requests
+            scratch=copies * math.prod(unit) * max(self.dtype.itemsize, self.array.dtype.itemsize),
+            resident=self.location.resident,
+        )
+
+    def key(self, unit: Region) -> str:
+        return chunk_key(self.array, unit)
+
+    def is_key(self, key: str) -> bool:
+        """Of one of the units."""
+        unit = self.layout.unit
+        corner = [int(number) * extent for number, extent in zip(re.findall(r"\d+", key), unit, strict=False)]
+        inside = len(corner) == len(unit) and all(map(operator.lt, corner, self.layout.shape))
+        return inside and key == self.key(tuple(range(start, start + 1) for start in corner))
+
+    def blank(self, unit: Region, context: IOContext) -> Array:
+        """A buffer for `encode`. The unit's values go in its corner."""
+        buffer = context.buffer("unit", self.plain.shape if self.plain else shape_of(unit), self.dtype)
+        if buffer.shape != shape_of(unit):  # Zarr stores a chunk at the edge in full
+            buffer[...] = self.array.fill_value or 0
+        return buffer
+
+    def encode(self, unit: Region, buffer: Array) -> list[Bytes]:
+        if self.plain:
+            data = buffer.reshape(-1).view(BYTE)
+            return [data.data, checksum(data) if self.plain.checksummed else b""]
+        encoded: dict[str, Any] = {}
+        relocated(self.array, Location(MemoryStore(encoded)))[index(unit)] = buffer
+        return [encoded[self.key(unit)].as_numpy_array().data]

@@ -1,1 +1,0 @@
-"""The CPU back end: kernels that Numba generates for the host."""

@@ -1,1 +1,0 @@
-"""The back end for NVIDIA GPUs. docs/gpu.md describes the method."""

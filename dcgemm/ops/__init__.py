@@ -1,1 +1,0 @@
-"""The public operations. Each checks its input, states a problem and hands it over."""

@@ -1,1 +1,0 @@
-"""From sizes to a plan. Pure functions: nothing here does I/O or reads the environment."""

@@ -1,1 +1,0 @@
-"""The frozen vocabulary that every other layer speaks."""

@@ -1,1 +1,0 @@
-"""Where operands come from and results go. The only importer of Zarr."""
