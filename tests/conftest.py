@@ -2,11 +2,26 @@ import signal
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from tests.mishaps import Patches
 
 # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Property tests try the same few examples every time.
+# `pytest --hypothesis-profile long --timeout 0` tries many new ones.
+settings.register_profile(
+    "quick",
+    max_examples=100,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    # A busy machine must not fail a test, and examples may share a test's `tmp_path`.
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000, derandomize=False)
+settings.load_profile("quick")
 
 _LONG_FILES = "docs cluster faults contract memory s3 verify resume reductions page series campaign"
 
