@@ -1,8 +1,8 @@
 """Takes `outputs.tar.xz` and `surface.json` from the release. Run it outside any checkout:
 
-    PYTHONPATH=RELEASE:CHECKOUT RELEASES_PYTHON -m tests.compatibility.make
+    PYTHONPATH=RELEASE:CHECKOUT/tests RELEASES_PYTHON -m compatibility.make
 
-RELEASE is the folder of its source. It comes first, so that the tests' helpers are the release's too.
+RELEASE is the folder of its source, so that the helpers in `tests` are the release's too.
 """
 
 import contextlib
