@@ -15,7 +15,7 @@ from dcgemm.backends.cpu.hemv_kernel import add_both_ways, add_diagonal, symmetr
 from dcgemm.backends.cpu.target import host_target
 from dcgemm.backends.protocol import Cancellation
 from dcgemm.core.region import Shape, cells, index, shape_of, whole
-from dcgemm.runtime.pool import Pool, mapped
+from dcgemm.runtime.workers.pool import Pool, mapped
 
 # The shape of A, (batch, N, K), and of the blocks in which we take it.
 _HERKS = [

@@ -15,7 +15,7 @@ from dcgemm.backends.cpu.target import host_target
 from dcgemm.backends.model import Side
 from dcgemm.backends.protocol import Cancellation
 from dcgemm.core.region import whole
-from dcgemm.runtime.pool import Pool
+from dcgemm.runtime.workers.pool import Pool
 
 
 class Stages:

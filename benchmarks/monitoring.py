@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
-from urllib.error import HTTPError
 from urllib.request import urlopen
 
 from dask.system import CPU_COUNT
@@ -18,8 +17,8 @@ import dcgemm
 from benchmarks.cases import SQUARE
 from benchmarks.harness import Bench, heading, noise, row
 from benchmarks.stores import Ours
-from dcgemm.runtime.dask.client import embedded_client
-from dcgemm.runtime.meter import Meter
+from dcgemm.dashboard.own_server import own_server
+from dcgemm.runtime.workers.meter import Meter
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def _deaf(*_: Any) -> Iterator[Callable[[Any], None]]:
 @contextlib.contextmanager
 def _unmonitored() -> Iterator[None]:
     with (
-        mock.patch("dcgemm.api.session.monitoring", _deaf),
+        mock.patch("dcgemm.api.call.monitoring", _deaf),
         mock.patch.multiple(Meter, _catch_up=lambda _: None, _reading=lambda meter: meter._totals),
     ):
         yield
@@ -39,12 +38,12 @@ def _unmonitored() -> Iterator[None]:
 @contextlib.contextmanager
 def _watched() -> Iterator[None]:
     """Asks each second for what the page asks for, and every 15 for the metrics."""
-    site, over = embedded_client(CPU_COUNT).dashboard_link.removesuffix("status"), threading.Event()
+    site, over = own_server().address.removesuffix("dcgemm"), threading.Event()
 
     def watch() -> None:
         newest = ""
         for second in itertools.takewhile(lambda _: not over.wait(1), itertools.count()):
-            with contextlib.suppress(HTTPError):  # the first job has not installed the page yet
+            with contextlib.suppress(IndexError):  # no job has been shown yet
                 newest = json.load(urlopen(f"{site}dcgemm.json?job={newest}"))["jobs"][0]["id"]
             if not second % 15:
                 urlopen(f"{site}metrics").read()

@@ -22,7 +22,7 @@ from distributed import Client, Scheduler, Worker
 from zarr.storage import LocalStore, WrapperStore
 
 from dcgemm.cli.main import exit_status
-from dcgemm.runtime.dask.client import in_background
+from dcgemm.runtime.dask.internals import in_background
 
 WORKERS = 2
 HANG = 120  # seconds; an undisturbed job takes a few

@@ -10,10 +10,10 @@ from dcgemm.errors import DcgemmError
 from dcgemm.version import __version__
 
 if TYPE_CHECKING:
-    from dcgemm.algorithms.verify.verdict import Verdict
     from dcgemm.api.gemm import gemm
     from dcgemm.api.hemm import hemm, symm
     from dcgemm.api.herk import herk
+    from dcgemm.api.job import Job, job
     from dcgemm.api.operator import operator
     from dcgemm.api.quadform import quadform
     from dcgemm.api.result import Result
@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from dcgemm.api.views.samples import samples
     from dcgemm.api.views.steering import steering
     from dcgemm.api.views.view import View, open
+    from dcgemm.runtime.verdict import Verdict
 
 __all__ = [
     "DcgemmError",
+    "Job",
     "Result",
     "Verdict",
     "View",
@@ -36,6 +38,7 @@ __all__ = [
     "generated",
     "hemm",
     "herk",
+    "job",
     "open",
     "operator",
     "quadform",

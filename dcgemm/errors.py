@@ -13,6 +13,23 @@ class InputValueError(InputError, ValueError):
     """A shape, option or path has a value that does not work."""
 
 
+class OverBudgetError(InputValueError):
+    """No plan fits the budget. `least` is the least that might, or 0 if the planner cannot tell."""
+
+    def __init__(self, budget: int, least: int, cause: str, option: str = "memory") -> None:
+        super().__init__(budget, least, cause, option)
+        self.budget, self.least, self.cause, self.option = budget, least, cause, option
+
+    def __str__(self) -> str:
+        from dask.utils import format_bytes  # not at the top: `dcgemm --help` must be quick
+
+        return (
+            f"a {self.option.replace('_', ' ')} budget of {format_bytes(self.budget)} is too small: "
+            f'{self.cause}. The least that works is {self.option}="{-(-self.least >> 20)}MiB", '
+            "if each worker has that much to give"
+        )
+
+
 class InputIndexError(InputError, IndexError):
     """An index lies outside a view."""
 
@@ -37,6 +54,17 @@ class ComputeError(RunError, RuntimeError):
     """A task failed, or a result failed its check."""
 
 
+class OperandChangedError(ComputeError):
+    """An operand is not as it was when the job first read it."""
+
+    @classmethod
+    def of(cls, name: str, place: str | None) -> "OperandChangedError":
+        return cls(
+            f"{name}{f' ({place})' if place else ''} changed during the run, so the result was not finished. "
+            "When it is at rest, start afresh with overwrite=True (--overwrite)"
+        )
+
+
 class DamagedChunkError(RunError, ValueError):
     """A stored chunk is cut short, fails its checksum or does not decode."""
 
@@ -51,3 +79,7 @@ class StorageError(RunError, OSError):
 
 class ClusterError(RunError, ConnectionError):
     """The scheduler cannot be reached, or no worker can run the job."""
+
+
+class WorkerUnavailableError(RunError):
+    """A worker cannot take part for now. The executor gives its work to another, so no caller sees this."""

@@ -11,7 +11,7 @@ from unittest import mock
 import dask
 from distributed import Client, LocalCluster
 
-from dcgemm.runtime.workspace import reserved_bytes
+from dcgemm.runtime.workers.workspace import reserved_bytes
 
 # Without Dask's dashboards, for which each process would load Bokeh. Workers serve HTTP on `host`.
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}

@@ -18,19 +18,20 @@ def a_million_blocks(folder, shares):
         for name, shape in (("a", (2**21, 512)), ("b", (512, 2**21)))
     )
     plan = dcgemm.gemm(a, b, folder / "out", chunks=1024, memory="96MiB", threads=2, dry_run=True).plan
-    state, now = JobState(Title("gemm", {}, None, None), 96 << 20, 0), 0
-    state.apply(events.Planned(plan), now)
+    state, now = JobState(Title("gemm", None, None), 0), 0
+    state.apply(events.StepBegan("", {}, plan), now)
     state.apply(events.Resumed(0, 0), now)
+    state.apply(events.StageBegan("multiply", planned=True), now)
     for number, turn in enumerate(itertools.islice(plan.assignments(), shares)):
         share, worker, now = turn.share, f"worker {number // 10}", now + 60
         flops, wall = 8 * size_of(share.patch) * len(share.depth), 60 * 10**9
         for event in (
             events.WorkerJoined(worker, 1),
-            events.WorkTaken(worker, share),
-            events.TaskEnded(worker, "product", flops, share, None),
+            events.WorkTaken(worker, share, share),
+            events.TaskEnded(worker, "product", flops, share, share.patch),
             events.Metered(worker, Counter({"clock": wall, "running product": wall})),
             events.WorkerLeft(worker, flops) if number % 10 == 9 else events.WorkDone(worker, share),
-            events.RollCalled(),
+            events.Polled(),
         ):
             state.apply(event, now)
     return plan, state.to_dict(now)

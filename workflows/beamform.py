@@ -12,6 +12,7 @@ Weights multiply x, and the gain allows for them, so a source keeps its power wh
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,12 @@ from dcgemm.errors import InputValueError
 
 from . import simulation
 from .geometry import directions_of, frequencies_of, positions_of, steering
-from .job import Job
-from .named import Array, Axes, Block, Named, first
+from .named import Array, Axes, Named, first
 from .outcome import Outcome
 from .steps import Steps
 from .voltages import BASELINE, Integrations, integrations, open_voltages, products
 from .weighting import described, factors_of
+from .workflow import Workflow
 
 _STORING = 200  # multiply-adds that take as long as writing an element and reading it back
 
@@ -54,7 +55,7 @@ def run(
     **options: Any,
 ) -> Outcome:
     """Write each beam's `power`, for each `integrate` samples. See docs/workflows/beamform.md."""
-    job = Job("beamform", out, plot, options)
+    workflow = Workflow("beamform", out, plot, options)
     if simulate:
         simulation.refuse(
             voltages=voltages,
@@ -63,13 +64,13 @@ def run(
             channel_width=channel_width,
             positions=positions,
         )
-        voltages, frequency, channel_width, positions = simulation.jammed_target(job, simulate)
+        voltages, frequency, channel_width, positions = simulation.jammed_target(workflow, simulate)
         integrate = integrate or min(simulation.INTEGRATION, voltages.shape[0])
         directions = simulation.SCAN if directions is None else directions
     reserved = "beam", "power", "covariance", "coefficients", "voltages", "azimuth", "elevation"
-    data = open_voltages(job, voltages, axes, reserved)
-    factors = factors_of(job, data, flags, weights, weight_axes, exclude)
-    cut, dtype = integrations(data, factors, integrate), job.complex_type(data)
+    data = open_voltages(workflow, voltages, axes, reserved)
+    factors = factors_of(workflow, data, flags, weights, weight_axes, exclude)
+    cut, dtype = integrations(data, factors, integrate), workflow.complex_type(data)
     positions, directions = positions_of(positions, data.sizes["antenna"]), directions_of(directions)
     frequencies = frequencies_of(frequency, channel_width, data.sizes)
     vectors = steering(directions, positions, frequencies, "beam", dtype)
@@ -92,12 +93,12 @@ def run(
     call = {"axes": data.axes, "integrate": cut.length, "dtype": dtype, "weight_axes": described(factors)}
     call |= {"positions": positions, "directions": directions, "frequency": frequencies.values}
     call |= {"mvdr": bool(mvdr), "loading": loading if mvdr else None, "keep_voltages": bool(keep_voltages)}
-    if job.carry_out(compute, **call):
-        job.outcome.summary["samples_dropped"] = cut.dropped
-        _review(job, azimuth, elevation, bool(mvdr))
+    if workflow.carry_out(compute, **call):
+        workflow.outcome.summary["samples_dropped"] = cut.dropped
+        _review(workflow, azimuth, elevation, bool(mvdr))
         if simulate and mvdr:
-            job.outcome.summary |= simulation.gains(job.result("coefficients"), directions)
-    return job.outcome
+            workflow.outcome.summary |= simulation.gains(workflow.result("coefficients"), directions)
+    return workflow.outcome
 
 
 @dataclass(frozen=True)
@@ -117,42 +118,36 @@ class _Beams:
         sums = self.cut.weight_sums(steps, batch)
         gain = Named(np.array(1 / antennas), ())
         if sums:
-            repeats = (antennas / sums.sizes["antenna"]) ** 2
-
-            def inverse_gain(block: Block) -> Array:
-                squared = sums.read(sums.axes, block).sum(axis=(-2, -1), dtype=float) * repeats / length
-                return np.where(squared > 0, squared, np.nan) ** -0.5
-
-            gain = steps.derive("work/gain", sums.others(*BASELINE), float, inverse_gain, 0, 8 * antennas**2)
+            scale = (antennas / sums.sizes["antenna"]) ** 2 / length
+            gain = steps.map(
+                "work/gain", partial(_gain, scale), {sums: BASELINE}, sums.others(*BASELINE), float
+            )
 
         if antennas * (length / 2 + beams + _STORING) < beams * length:
             self._power(self._quadratic(self.vectors, self._covariance("work/covariance")), gain, 1)
         else:
-            raw = self._apply("work/power", self.vectors, 1, reduce="power", integrate=length)
+            raw = self._apply("work/power", self.vectors, reduce="power", integrate=length)
             self._power(Named(raw.values[..., 0], raw.axes[:-1]), gain, 1 / length)
         if keep_voltages:
             shape = (*self.sizes.values(), antennas)
             everywhere = dcgemm.open(np.broadcast_to(np.complex64(1), shape))
             coefficients = Named(everywhere, (*self.sizes, "antenna")).scaled(self.vectors).scaled(gain)
-            self._apply("voltages", coefficients, length)
+            self._apply("voltages", coefficients)
 
     def adaptive(self, loading: float, keep_voltages: bool) -> None:
         steps, batch, length = self.steps, list(self.cut.batch), self.cut.length
-        beams, antennas = self.vectors.values.shape[-2:]
         covariance, sums = self._covariance("covariance"), self.cut.weight_sums(steps, batch)
-
-        def solve(block: Block) -> Array:
-            vectors = self.vectors.read([*batch, "beam", "antenna"], block)
-            if sums:
-                mean_square = sums.read(sums.axes, block).diagonal(axis1=-2, axis2=-1) / length
-                vectors = vectors * np.sqrt(mean_square)[..., None, :]
-            return _mvdr(covariance.read(covariance.axes, block), vectors, loading)
-
-        sizes, item_bytes = self.sizes | {"antenna": antennas}, 16 * antennas * max(antennas, beams)
-        coefficients = steps.derive("coefficients", sizes, self.dtype, solve, 2, item_bytes)
+        operands = {covariance: BASELINE, self.vectors: ("beam", "antenna")} | (
+            {sums: BASELINE} if sums else {}
+        )
+        sizes, solve = (
+            self.sizes | {"antenna": self.vectors.sizes["antenna"]},
+            partial(_mvdr, loading, length),
+        )
+        coefficients = steps.map("coefficients", solve, operands, sizes, self.dtype, ("beam", "antenna"))
         self._power(self._quadratic(coefficients, covariance), Named(np.array(1), ()), 1)
         if keep_voltages:
-            self._apply("voltages", coefficients, length)
+            self._apply("voltages", coefficients)
 
     def _covariance(self, name: str) -> Named:
         cut = self.cut
@@ -163,26 +158,35 @@ class _Beams:
     def _quadratic(self, coefficients: Named, covariance: Named) -> Named:
         rows = coefficients.along(*self.sizes, "antenna").conj()
         return self.steps.product(
-            "work/power", self.sizes, dcgemm.quadform, rows, covariance.values, dtype=self.dtype
+            "work/power", list(self.sizes), dcgemm.Job.quadform, rows, covariance.values, dtype=self.dtype
         )
 
-    def _apply(self, name: str, coefficients: Named, columns: int, **more: Any) -> Named:
+    def _apply(self, name: str, coefficients: Named, **more: Any) -> Named:
         rows = coefficients.along(*self.sizes, "antenna").conj()
         x = self.cut.samples.along(*self.cut.batch, "antenna", "sample")
-        sizes = self.sizes | {"sample": columns}
-        return self.steps.product(name, sizes, dcgemm.gemm, rows, x, dtype=self.dtype, **more)
+        return self.steps.product(
+            name, (*self.sizes, "sample"), dcgemm.Job.gemm, rows, x, dtype=self.dtype, **more
+        )
 
     def _power(self, raw: Named, gain: Named, scale: float) -> None:
-        def power(block: Block) -> Array:
+        def power(level: Array, gain: Array) -> Array:
             # In a deep null, rounding can leave uᴴRu just below zero.
-            level: Array = np.maximum(raw.read(raw.axes, block).real, 0)
-            return level * scale * np.square(gain.read(raw.axes, block))
+            return np.asarray(np.maximum(level.real, 0) * scale * np.square(gain))
 
-        self.steps.derive("power", self.sizes, np.finfo(self.dtype).dtype, power)
+        self.steps.map("power", power, [raw, gain], self.sizes, np.finfo(self.dtype).dtype)
 
 
-def _mvdr(covariance: Array, vectors: Array, loading: float) -> Array:
-    """In double precision. A dead antenna is left out: having no noise, it would get all the weight."""
+def _gain(scale: float, weight_sums: Array) -> Array:
+    squared = weight_sums.sum(axis=(-2, -1), dtype=float) * scale
+    return np.where(squared > 0, squared, np.nan) ** -0.5
+
+
+def _mvdr(
+    loading: float, length: int, covariance: Array, vectors: Array, weight_sums: Array | None = None
+) -> Array:
+    """Solve in double precision. A dead antenna is left out: having no noise, it would get all the weight."""
+    if weight_sums is not None:
+        vectors = vectors * np.sqrt(weight_sums.diagonal(axis1=-2, axis2=-1) / length)[..., None, :]
     sound = np.isfinite(covariance).all(axis=(-2, -1), keepdims=True)
     loaded = np.where(sound, covariance, 0).astype(np.complex128)
     diagonal = np.einsum("...ii->...i", loaded)
@@ -202,9 +206,9 @@ def _mvdr(covariance: Array, vectors: Array, loading: float) -> Array:
     return np.asarray(solved * (1 / np.where(response > 0, response, np.nan)))
 
 
-def _review(job: Job, azimuth: Array, elevation: Array, mvdr: bool) -> None:
+def _review(workflow: Workflow, azimuth: Array, elevation: Array, mvdr: bool) -> None:
     """Of the first integration."""
-    power = job.result("power")
+    power = workflow.result("power")
     axes = *power.others("channel", "beam"), "channel", "beam"
     step = -(-power.sizes.get("channel", 1) * len(azimuth) // (1 << 18))
     shown = power.read(axes, (*first(axes[:-2]), slice(None, None, step))).reshape(-1, len(azimuth))
@@ -212,5 +216,5 @@ def _review(job: Job, azimuth: Array, elevation: Array, mvdr: bool) -> None:
     if np.isfinite(mean).any():
         beam = int(np.nanargmax(mean))
         where = {"azimuth": round(azimuth[beam].item(), 3), "elevation": round(elevation[beam].item(), 3)}
-        job.outcome.summary["strongest"] = {"beam": beam, **where, "power": mean[beam].item()}
-    job.draw(shown, mean, step, azimuth, elevation, mvdr)
+        workflow.outcome.summary["strongest"] = {"beam": beam, **where, "power": mean[beam].item()}
+    workflow.draw(shown, mean, step, azimuth, elevation, mvdr)

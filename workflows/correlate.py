@@ -18,12 +18,12 @@ from dcgemm.errors import InputValueError
 
 from . import simulation
 from .geometry import frequencies_of, hertz
-from .job import Job
-from .named import Array, Axes, Block, Named
+from .named import Array, Axes, Named
 from .outcome import Outcome
 from .steps import Steps
 from .voltages import BASELINE, Integrations, integrations, open_voltages, products
 from .weighting import described, factors_of
+from .workflow import Workflow
 
 _SPECTRAL = "channel", "subchannel"
 _REVIEWED = 1 << 18  # visibilities in the search for delays, and lags in each search
@@ -47,16 +47,16 @@ def run(
     **options: Any,
 ) -> Outcome:
     """Write `vis` and its `weight`, for each `integrate` samples. See docs/workflows/correlate.md."""
-    job, delays = Job("correlate", out, plot, options), None
+    workflow, delays = Workflow("correlate", out, plot, options), None
     if simulate:
         simulation.refuse(voltages=voltages, axes=axes, frequency=frequency, channel_width=channel_width)
-        voltages, frequency, channel_width, delays = simulation.delayed_source(job, simulate)
+        voltages, frequency, channel_width, delays = simulation.delayed_source(workflow, simulate)
         integrate = integrate or min(simulation.INTEGRATION, voltages.shape[0])
     reserved = "subchannel", "polarisation_2", "vis", "weight"
-    data = open_voltages(job, voltages, axes, reserved)
-    factors = factors_of(job, data, flags, weights, weight_axes, exclude)
+    data = open_voltages(workflow, voltages, axes, reserved)
+    factors = factors_of(workflow, data, flags, weights, weight_axes, exclude)
     fine = 1 if channelise is None else checked("channelise", channelise, count)
-    cut, dtype = integrations(data, factors, integrate, fine), job.complex_type(data)
+    cut, dtype = integrations(data, factors, integrate, fine), workflow.complex_type(data)
     fine_axis = "subchannel" if "channel" in data.axes else "channel"
     frequencies = None if frequency is None else frequencies_of(frequency, channel_width, data.sizes)
     if frequencies and fine > 1:
@@ -76,42 +76,40 @@ def run(
 
     call = {"axes": data.axes, "integrate": cut.length, "channelise": fine, "dtype": dtype}
     call |= {"frequency": frequencies and frequencies.values, "weight_axes": described(factors)}
-    if job.carry_out(compute, **call):
-        job.outcome.summary["samples_dropped"] = cut.dropped
-        _review(job, frequencies, delays)
-    return job.outcome
+    if workflow.carry_out(compute, **call):
+        workflow.outcome.summary["samples_dropped"] = cut.dropped
+        _review(workflow, frequencies, delays)
+    return workflow.outcome
 
 
 def _channelised(steps: Steps, x: Named, fine: int, axis: str, dtype: Any) -> Named:
     x = x.split("sample", fine, axis)
-    others = x.others(axis, "sample")
-    sizes = others | {axis: fine, "sample": x.sizes["sample"]}
+    axes = *x.others(axis, "sample"), axis, "sample"
     transform = dcgemm.fourier(fine, centred=True, dtype=dtype)
-    return steps.product("work/spectra", sizes, dcgemm.gemm, transform, x.along(*sizes), dtype=dtype)
+    return steps.product("work/spectra", axes, dcgemm.Job.gemm, transform, x.along(*axes), dtype=dtype)
 
 
 def _correlate(steps: Steps, x: Named, cut: Integrations, fine: int, dtype: Any) -> None:
-    crossed, spectra = "polarisation" in x.axes, cut.length // fine
+    crossed, length = "polarisation" in x.axes, cut.length
     batch = [*x.others("antenna", "sample"), *["polarisation_2"] * crossed]
     sums = cut.weight_sums(steps, batch, crossed)
     means = products(
-        steps, "work/means" if sums else "vis", x, batch, crossed, alpha=1 / spectra, dtype=dtype
+        steps, "work/means" if sums else "vis", x, batch, crossed, alpha=1 / (length // fine), dtype=dtype
     )
     if sums is None:
         return
 
-    def normalised(block: Block) -> Array:
-        share = sums.read(means.axes, block) / cut.length
-        return means.read(means.axes, block) / np.where(share == 0, np.inf, share)
+    def normalised(mean: Array, weight: Array) -> Array:
+        return mean / np.where(weight == 0, np.inf, weight / length)
 
     # In this order, so that nobody finds the visibilities without their weights.
-    steps.derive("weight", means.sizes, np.float32, lambda block: sums.read(means.axes, block) / fine)
-    steps.derive("vis", means.sizes, dtype, normalised)
+    steps.map("weight", lambda weight: weight / fine, [sums], means.sizes, np.float32)
+    steps.map("vis", normalised, [means, sums], means.sizes, dtype)
 
 
-def _review(job: Job, frequencies: Named | None, true_delays: Array | None) -> None:
+def _review(workflow: Workflow, frequencies: Named | None, true_delays: Array | None) -> None:
     """Of the first integration and polarisation."""
-    vis = job.result("vis")
+    vis = workflow.result("vis")
     axes = *vis.others(*_SPECTRAL, *BASELINE), *_SPECTRAL, *BASELINE
     values = vis.along(*axes)[(0,) * (len(axes) - 4)]
     coarse, fine, antennas, _ = values.shape
@@ -123,7 +121,7 @@ def _review(job: Job, frequencies: Named | None, true_delays: Array | None) -> N
     fringes = np.asarray(values[(*band, slice(None), reference)]).reshape(-1, antennas)
     in_hertz = frequencies.read(_SPECTRAL, band).ravel() if frequencies else None
     delays = None if in_hertz is None else _delays(fringes, in_hertz)
-    summary = job.outcome.summary
+    summary = workflow.outcome.summary
     if delays is not None:
         summary["reference_antenna"] = reference
         summary["delays_ns"] = [
@@ -132,7 +130,7 @@ def _review(job: Job, frequencies: Named | None, true_delays: Array | None) -> N
         if true_delays is not None:
             true_delays = true_delays - true_delays[reference]
             summary["simulated_delays_ns"] = (1e9 * true_delays).round(3).tolist()
-    job.draw(matrix, antennas, fringes, reference, in_hertz, delays, true_delays)
+    workflow.draw(matrix, antennas, fringes, reference, in_hertz, delays, true_delays)
 
 
 def _delays(fringes: Array, frequencies: Array) -> Array | None:

@@ -13,8 +13,8 @@ import numpy as np
 from dcgemm.core.options import checked
 from dcgemm.errors import InputNotFoundError, InputValueError
 
-from .job import Job
 from .named import Named, stored
+from .workflow import Workflow
 
 _SUBBANDS = 512
 _END_OF_HEADER = b"HeaderStop\n"
@@ -26,7 +26,7 @@ def is_station_file(given: Any) -> bool:
     return isinstance(given, str | os.PathLike) and Path(given).suffix.lower() == ".dat"
 
 
-def open_xst(job: Job, given: Any, antennas: int) -> Named:
+def open_xst(workflow: Workflow, given: Any, antennas: int) -> Named:
     path, receivers = _existing("visibilities", given), 2 * antennas
     if "_acc" in path.name.lower():
         raise InputValueError(
@@ -45,7 +45,7 @@ def open_xst(job: Job, given: Any, antennas: int) -> Named:
             f"visibilities: {path} does not hold Hermitian matrices of {receivers} receivers. "
             "It is not an XST file, or positions has the wrong number of rows"
         )
-    view = job.open("visibilities", matrices)
+    view = workflow.open("visibilities", matrices)
     return Named(view, ("time", "antenna", "polarisation", "antenna_2", "polarisation_2"))
 
 
@@ -76,7 +76,7 @@ def frequency_of(subband: int, rcu_mode: Any, table: Any) -> float:
     return edge + subband * clock / (2 * _SUBBANDS)
 
 
-def open_gains(job: Job, given: Any, subband: int, antennas: int) -> Named:
+def open_gains(workflow: Workflow, given: Any, subband: int, antennas: int) -> Named:
     """The table's gains are the conjugates of ours."""
     path, offset = _existing("gains", given), len(_header(given))
     if (size := path.stat().st_size - offset) != (expected := _SUBBANDS * 2 * antennas * 16):
@@ -84,7 +84,7 @@ def open_gains(job: Job, given: Any, subband: int, antennas: int) -> Named:
             f"gains: {path} has {size:,} bytes of gains, but {antennas} antennas take {expected:,}"
         )
     gains = np.fromfile(path, "<c16", offset=offset).reshape(_SUBBANDS, antennas, 2)[subband].conj()
-    return stored(job.open("gains", gains), ("antenna", "polarisation"))
+    return stored(workflow.open("gains", gains), ("antenna", "polarisation"))
 
 
 def _header(given: Any) -> bytes:

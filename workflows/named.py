@@ -1,7 +1,6 @@
 """Arrays whose axes are known by name, so that their stored order does not matter."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +27,7 @@ _SPELLINGS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Named:
     """A view or a NumPy array. An axis that it lacks, or that has length 1, broadcasts."""
 
@@ -113,11 +112,6 @@ def block_shape(shape: Sequence[int], item_bytes: int) -> tuple[int, ...]:
         extents.append(-(-length // parts))
         room //= length
     return tuple(reversed(extents))
-
-
-def blocks(shape: Sequence[int], extents: Sequence[int]) -> Iterator[Block]:
-    cuts = ([slice(i, min(i + e, n)) for i in range(0, n, e)] for n, e in zip(shape, extents, strict=True))
-    return itertools.product(*cuts)
 
 
 def first(axes: Sequence[str], *but: str) -> Block:

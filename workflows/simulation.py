@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import zarr
 
+import dcgemm
 from dcgemm.core.options import checked, size_in_bytes
 from dcgemm.errors import InputValueError
 
 from .geometry import SPEED_OF_LIGHT, toward
-from .job import Job
-from .named import Array, Block, Named, block_shape, first
+from .named import Array, Named, block_shape, first
+from .steps import Steps
+from .workflow import Workflow
 
 INTEGRATION = 4096
 SCAN = np.column_stack([np.arange(-60.0, 61), np.zeros(121)])  # azimuth and elevation
@@ -36,15 +38,15 @@ def refuse(**supplied: Any) -> None:
             raise InputValueError(f"simulate makes its own input, so {name} cannot be given too")
 
 
-def delayed_source(job: Job, size: Any) -> tuple[Any, float, float, Array]:
+def delayed_source(workflow: Workflow, size: Any) -> tuple[Any, float, float, Array]:
     """Antennas 20 m apart from west to east, and a source 30° west of the zenith. Also gives the delays."""
     positions, source = 20 * _LINE, toward(np.radians(270), np.radians(60))
-    return _voltages(job, size, positions, [(source, 3)]), _FIRST, _WIDTH, _lateness(source, positions)
+    return _voltages(workflow, size, positions, [(source, 3)]), _FIRST, _WIDTH, _lateness(source, positions)
 
 
-def jammed_target(job: Job, size: Any) -> tuple[Any, float, float, Array]:
+def jammed_target(workflow: Workflow, size: Any) -> tuple[Any, float, float, Array]:
     """A line of antennas, a target at azimuth 10°, and a jammer 22 dB stronger in a sidelobe, at 15°."""
-    return _voltages(job, size, _HALF_WAVES, [(_TARGET, 2), (_JAMMER, 25)]), _FIRST, _WIDTH, _HALF_WAVES
+    return _voltages(workflow, size, _HALF_WAVES, [(_TARGET, 2), (_JAMMER, 25)]), _FIRST, _WIDTH, _HALF_WAVES
 
 
 def gains(coefficients: Named, directions: Array) -> dict[str, float]:
@@ -59,7 +61,7 @@ def gains(coefficients: Named, directions: Array) -> dict[str, float]:
     return {"target_gain_db": round(target.min().item(), 3), "jammer_gain_db": round(jammer.max().item(), 1)}
 
 
-def sky(job: Job, size: Any) -> tuple[Any, Array, Array]:
+def sky(workflow: Workflow, size: Any) -> tuple[Any, Array, Array]:
     """Three sources over 48 scattered antennas, in four channels. Also gives frequencies and positions."""
     frequencies = 60e6 + 2e6 * np.arange(4)
     positions = np.random.default_rng(0).uniform(-1, 1, (48, 3)) * [30, 30, 0.5]
@@ -74,10 +76,10 @@ def sky(job: Job, size: Any) -> tuple[Any, Array, Array]:
         return np.asarray(model + noise + noise.conj().mT)
 
     sizes = {"channel": 4, "antenna": 48, "antenna_2": 48}
-    return _store(job, size, 1 << 18, "time", sizes, np.complex64, slots), frequencies, positions
+    return _store(workflow, size, 1 << 18, "time", sizes, np.complex64, slots), frequencies, positions
 
 
-def phantom(job: Job, size: Any) -> Any:
+def phantom(workflow: Workflow, size: Any) -> Any:
     """Slices of `ellipses()`, seen by 12 coils whose sensitivities mix `MODES` smooth ones."""
     y, x = np.ogrid[-1:1:128j, -1:1:96j]
     corners = [(-1, -1), (-1, 1), (1, -1), (1, 1)]
@@ -89,7 +91,7 @@ def phantom(job: Job, size: Any) -> Any:
     def slices(random: np.random.Generator, count: int) -> Array:
         return np.asarray(kspace + 1e-3 * _gaussian(random, (count, *kspace.shape)))
 
-    return _store(job, size, 4 << 20, "slice", {"coil": 12, "ky": 128, "kx": 96}, np.complex64, slices)
+    return _store(workflow, size, 4 << 20, "slice", {"coil": 12, "ky": 128, "kx": 96}, np.complex64, slices)
 
 
 def ellipses() -> Array:
@@ -116,7 +118,7 @@ def _gaussian(random: np.random.Generator, shape: Sequence[int]) -> Array:
     return random.standard_normal((*shape, 2), np.float32).view(np.complex64)[..., 0]
 
 
-def _voltages(job: Job, size: Any, positions: Array, sources: Sequence[tuple[Array, float]]) -> Any:
+def _voltages(workflow: Workflow, size: Any, positions: Array, sources: Sequence[tuple[Array, float]]) -> Any:
     responses = [(level * _response(s, positions, _FREQUENCIES)).astype(np.complex64) for s, level in sources]
 
     def samples(random: np.random.Generator, count: int) -> Array:
@@ -131,12 +133,18 @@ def _voltages(job: Job, size: Any, positions: Array, sources: Sequence[tuple[Arr
         return pairs
 
     return _store(
-        job, size, 64 << 20, "time", {"antenna": _ANTENNAS, "channel": _CHANNELS, "part": 2}, np.int8, samples
+        workflow,
+        size,
+        64 << 20,
+        "time",
+        {"antenna": _ANTENNAS, "channel": _CHANNELS, "part": 2},
+        np.int8,
+        samples,
     )
 
 
 def _store(
-    job: Job,
+    workflow: Workflow,
     size: Any,
     default: int,
     axis: str,
@@ -148,16 +156,22 @@ def _store(
     item_bytes = int(np.prod(list(inner.values()))) * np.dtype(dtype).itemsize
     count = max(1, (default if size is True else checked("simulate", size, size_in_bytes)) // item_bytes)
     sizes = {axis: count} | inner
-    if job.options.dry_run:
-        shape, chunks = (count, *inner.values()), (*block_shape([count], item_bytes), *inner.values())
+    shape, chunks = (count, *inner.values()), (*block_shape([count], item_bytes), *inner.values())
+    if workflow.options.dry_run:
         return zarr.create_array({}, shape=shape, chunks=chunks, dtype=dtype, dimension_names=list(sizes))
-    shared = {name: job.given.get(name) for name in ("memory", "overwrite", "progress", "storage_options")}
-    maker = Job(f"simulate {job.workflow}", f"{job.path.removesuffix('.zarr')}-input.zarr", None, shared)
-
-    def block_of(block: Block) -> Array:
-        return make(np.random.default_rng(block[0].start), block[0].stop - block[0].start)
-
-    maker.carry_out(
-        lambda steps: steps.derive("data", sizes, dtype, block_of, len(inner), item_bytes), simulate=count
+    shared = {
+        name: workflow.given.get(name) for name in ("memory", "overwrite", "progress", "storage_options")
+    }
+    maker = Workflow(
+        f"simulate {workflow.name}", f"{workflow.path.removesuffix('.zarr')}-input.zarr", None, shared
     )
+
+    def chunk_of(numbers: Array) -> Array:
+        return make(np.random.default_rng(int(numbers[0])), len(numbers))
+
+    def compute(steps: Steps) -> None:
+        numbers = Named(dcgemm.generated(np.float64, count, float, key="numbers"), (axis,))
+        steps.map("data", chunk_of, {numbers: ()}, sizes, dtype, list(inner), chunks=chunks)
+
+    maker.carry_out(compute, simulate=count)
     return maker.outcome["data"]

@@ -11,10 +11,10 @@ import dcgemm
 from dcgemm.core.options import checked, count
 from dcgemm.errors import InputTypeError, InputValueError
 
-from .job import Job
 from .named import Axes, Named, named
 from .steps import Steps
 from .weighting import combined
+from .workflow import Workflow
 
 BASELINE = "antenna", "antenna_2"
 
@@ -33,18 +33,21 @@ class Integrations:
         return self.samples.others("antenna", "sample")
 
     def keep_times(self, steps: Steps) -> None:
-        steps.coordinate("start", Named(self.length * np.arange(self.batch["time"]), ("time",)), "samples")
+        starts = dcgemm.generated(
+            functools.partial(np.multiply, self.length), self.batch["time"], float, key=self.length
+        )
+        steps.coordinate("start", Named(starts, ("time",)), "samples", np.int64)
 
     def weight_sums(self, steps: Steps, batch: Sequence[str], crossed: bool = False) -> Named | None:
         """Σ wᵢ·wⱼ over each integration, along those axes that the weights vary along."""
         if self.weights is None:
             return None
         repeats = self.length / self.weights.sizes.get("sample", 1)
-        return products(steps, "work/weight", self.weights, batch, crossed, alpha=repeats, dtype=None)
+        return products(steps, "work/weight", self.weights, batch, crossed, alpha=repeats)
 
 
-def open_voltages(job: Job, given: Any, axes: Axes, reserved: Sequence[str]) -> Named:
-    view = job.open("voltages", given)
+def open_voltages(workflow: Workflow, given: Any, axes: Axes, reserved: Sequence[str]) -> Named:
+    view = workflow.open("voltages", given)
     if view.dtype.kind != "c":
         if view.shape[-1:] != (2,) or view.dtype.kind == "u":
             raise InputTypeError(
@@ -75,12 +78,9 @@ def integrations(
 def products(
     steps: Steps, name: str, x: Named, batch: Sequence[str], crossed: bool = False, **more: Any
 ) -> Named:
-    """Σ xᵢ·conj(xⱼ) over the samples. If `crossed`, also between the polarisations."""
-    left = x.along(*batch, "antenna", "sample")
+    """Store Σ xᵢ·conj(xⱼ) over the samples. If `crossed`, that is also between the polarisations."""
+    left, axes = x.along(*batch, "antenna", "sample"), (*batch, *BASELINE)
     if not crossed:
-        sizes = dict(zip((*batch, *BASELINE), (*left.shape[:-1], left.shape[-2]), strict=True))
-        return steps.product(name, sizes, dcgemm.herk, left, **more)
+        return steps.product(name, axes, dcgemm.Job.herk, left, **more)
     right = x.renamed(polarisation="polarisation_2").along(*batch, "antenna", "sample")
-    shape = (*np.broadcast_shapes(left.shape, right.shape)[:-1], left.shape[-2])
-    sizes = dict(zip((*batch, *BASELINE), shape, strict=True))
-    return steps.product(name, sizes, dcgemm.gemm, left, right, op_b="C", **more)
+    return steps.product(name, axes, dcgemm.Job.gemm, left, right, op_b="C", **more)

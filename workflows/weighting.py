@@ -9,18 +9,24 @@ import numpy as np
 from dcgemm.core.options import checked, integers
 from dcgemm.errors import InputTypeError, InputValueError
 
-from .job import Job
 from .named import Axes, Named, named, stored
+from .workflow import Workflow
 
 
 def factors_of(
-    job: Job, data: Named, flags: Any, weights: Any, axes: Axes, exclude: Any, receiver: str = "antenna"
+    workflow: Workflow,
+    data: Named,
+    flags: Any,
+    weights: Any,
+    axes: Axes,
+    exclude: Any,
+    receiver: str = "antenna",
 ) -> list[Named]:
     """`axes` are those of the flags and of the weights. `exclude` lists indices along `receiver`."""
     factors = []
     for name, given in (("flags", flags), ("weights", weights)):
         if given is not None:
-            view = job.open(name, given)
+            view = workflow.open(name, given)
             if view.dtype.kind == "c":
                 raise InputTypeError(f"{name} is complex. Expected real numbers")
             # Stored names that the caller has replaced in the data are replaced here too.
@@ -33,7 +39,7 @@ def factors_of(
         if not 0 <= min(indices) <= max(indices) < count:
             raise InputValueError(f"exclude={exclude!r}: the {receiver}s are numbered 0 to {count - 1}")
         kept = np.isin(np.arange(count), indices, invert=True)
-        factors.append(Named(job.open("exclude", kept), (receiver,)))
+        factors.append(Named(workflow.open("exclude", kept), (receiver,)))
     return factors
 
 

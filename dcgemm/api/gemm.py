@@ -1,40 +1,38 @@
 """The general matrix product."""
 
 import math
-import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from dcgemm.algorithms.product.operation import run_product
+from dcgemm.algorithms.product.epilogues.reduce import Reduce
+from dcgemm.algorithms.product.operation import Multiplication
 from dcgemm.algorithms.product.statement import Product
-from dcgemm.algorithms.sparse.operation import sparse_input
 from dcgemm.algorithms.sparse.product import SparseMultiplication, has_sparse_factor
-from dcgemm.api.arguments.operands import open_input
 from dcgemm.api.arguments.product import check_op, check_scalars, oriented, state_product
+from dcgemm.api.call import Call, perform
 from dcgemm.api.result import Result
-from dcgemm.core.options import Options, checked, count
+from dcgemm.api.types import CallOptions, Op, OperandLike, OutLike, SparseLike
+from dcgemm.core.options import checked, count
 from dcgemm.core.reduction import Reduction
 from dcgemm.errors import InputValueError
-from dcgemm.io.outputs.destination import open_output
-from dcgemm.io.storage.location import Location
-from dcgemm.runtime.report import Tally
+from dcgemm.runtime.operation import Operation
 
 
 def gemm(
-    a: Any,
-    b: Any,
-    out: Any = None,
+    a: "OperandLike | SparseLike",
+    b: "OperandLike | SparseLike",
+    out: OutLike = None,
     *,
-    c: Any = None,
+    c: "OperandLike | None" = None,
     alpha: complex = 1,
     beta: complex | None = None,
-    op_a: str = "N",
-    op_b: str = "N",
-    reduce: str | None = None,
+    op_a: Op = "N",
+    op_b: Op = "N",
+    reduce: Literal["power"] | None = None,
     integrate: int | None = None,
-    **options: Any,
+    **options: Unpack[CallOptions],
 ) -> Result:
     """Compute alpha·op(A)·op(B) + beta·C.
 
@@ -45,33 +43,24 @@ def gemm(
     With reduce="power", the result is |C|², summed over each `integrate` columns, and C is never stored.
     `memory="2GiB"` bounds each worker's memory. docs/reference.md lists all the options.
     """
-    tally, parsed = Tally(time.perf_counter()), Options.parse(options)
-    output = open_output(out, parsed)
-    a, b = sparse_input("a", a, parsed) or a, sparse_input("b", b, parsed) or b
-    product = state_gemm(a, b, c, alpha, beta, op_a, op_b, parsed, output.location)
-    if reduce is not None or integrate is not None:
-        product = _powers(product, reduce, integrate)
-    if has_sparse_factor(product):
-        return SparseMultiplication(product, output, parsed).run(tally)
-    return run_product(product, output, parsed, tally)
+
+    def state(call: Call) -> Operation[Any]:
+        left, right = call.sparse("a", a) or a, call.sparse("b", b) or b
+        product = state_gemm(call, left, right, c, alpha, beta, op_a, op_b)
+        if reduce is not None or integrate is not None:
+            product = _powers(product, reduce, integrate)
+        kind = SparseMultiplication if has_sparse_factor(product) else Multiplication
+        return kind(product, call.output, call.options)
+
+    return perform("gemm", state, out, options)
 
 
-def state_gemm(
-    a: Any,
-    b: Any,
-    c: Any,
-    alpha: Any,
-    beta: Any,
-    op_a: str,
-    op_b: str,
-    options: Options,
-    out: Location | None,
-) -> Product:
+def state_gemm(call: Call, a: Any, b: Any, c: Any, alpha: Any, beta: Any, op_a: str, op_b: str) -> Product:
     scalars, ops = check_scalars(alpha, beta, c), (check_op("op_a", op_a), check_op("op_b", op_b))
-    left, right = oriented(open_input("a", a, options, out), open_input("b", b, options, out), ops)
-    addend = None if c is None else open_input("c", c, options, out)
+    left, right = oriented(call.dense("a", a), call.dense("b", b), ops)
+    addend = None if c is None else call.dense("c", c)
     parameters = {"operation": "gemm", "op_a": ops[0], "op_b": ops[1]}
-    return state_product(left, right, addend, *scalars, options, parameters)
+    return state_product(left, right, addend, *scalars, call.options, parameters)
 
 
 def _powers(product: Product, reduce: str | None, integrate: int | None) -> Product:
@@ -95,5 +84,5 @@ def _powers(product: Product, reduce: str | None, integrate: int | None) -> Prod
         product,
         labels=(*product.labels[:-1], product.labels[-1].sliced(slice(None, None, length))),
         parameters=product.parameters | {"reduce": "power", "integrate": length},
-        reduction=Reduction(length),
+        epilogue=Reduce(Reduction(length)),
     )

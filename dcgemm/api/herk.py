@@ -1,11 +1,11 @@
 """A matrix times its own conjugate transpose."""
 
-import time
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal, Unpack
 
-from dcgemm.algorithms.product.operation import run_product
-from dcgemm.api.arguments.operands import open_input
+from dcgemm.algorithms.product.operation import Multiplication
+from dcgemm.algorithms.product.structure import Hermitian
 from dcgemm.api.arguments.product import (
     TRIANGLES,
     check_choice,
@@ -14,31 +14,33 @@ from dcgemm.api.arguments.product import (
     oriented,
     state_product,
 )
+from dcgemm.api.call import Call, perform
 from dcgemm.api.result import Result
-from dcgemm.core.options import Options
+from dcgemm.api.types import CallOptions, Op, OperandLike, OutLike
 from dcgemm.errors import InputValueError
-from dcgemm.io.outputs.destination import open_output
 from dcgemm.io.views.triangles import Mirrored, Weighted
-from dcgemm.runtime.report import Tally
 
 
 def herk(
-    a: Any,
-    out: Any = None,
+    a: OperandLike,
+    out: OutLike = None,
     *,
-    c: Any = None,
+    c: "OperandLike | None" = None,
     alpha: float = 1,
     beta: float | None = None,
-    op: str = "N",
-    uplo: str = "full",
-    **options: Any,
+    op: Op = "N",
+    uplo: Literal["full", "L", "U"] = "full",
+    **options: Unpack[CallOptions],
 ) -> Result:
     """Compute alpha·op(A)·op(A)ᴴ + beta·C, with real scalars, in half the arithmetic of `gemm`.
 
     With uplo="full" the result is exactly Hermitian, and only c's lower triangle is read. With "L" or "U"
     that triangle is computed, and the other is c's, or zero. The other arguments are those of `gemm`.
     """
-    tally, parsed = Tally(time.perf_counter()), Options.parse(options)
+    return perform("herk", partial(_state, a, c, alpha, beta, op, uplo), out, options)
+
+
+def _state(a: Any, c: Any, alpha: Any, beta: Any, op: str, uplo: str, call: Call) -> Multiplication:
     scalars, op = check_scalars(alpha, beta, c), check_op("op", op)
     for name, value in zip(("alpha", "beta"), scalars, strict=True):
         if value.imag:
@@ -46,16 +48,15 @@ def herk(
                 f"{name}={value} is not real, so the result would not be Hermitian. Use gemm"
             )
     uplo = check_choice("uplo", uplo, {"full": "both triangles", **TRIANGLES})
-    output = open_output(out, parsed)
-    given = open_input("a", a, parsed, output.location)
+
+    given = call.dense("a", a)
     left, _ = oriented(given, given, (op, "T" if op == "N" else "N"))
     right = replace(left, conjugate=not left.conjugate)
-    addend = None if c is None else open_input("c", c, parsed, output.location)
-
+    addend = None if c is None else call.dense("c", c)
     # Where the other triangle is c's, c is read whatever beta is.
     keeps_c = addend is not None and uplo != "full" and len(given.shape) > 1
     parameters = {"operation": "herk", "op": op, "uplo": uplo}
-    product = state_product(left, right, addend, *scalars, parsed, parameters, reads_c=keeps_c)
+    product = state_product(left, right, addend, *scalars, call.options, parameters, reads_c=keeps_c)
     if product.c:
         stored, lower = product.c.source, uplo != "U"
         view = (
@@ -64,4 +65,4 @@ def herk(
             else Mirrored(stored, lower=True, conjugate=True, real_diagonal=True)
         )
         product = replace(product, c=replace(product.c, view=view), beta=1 if keeps_c else product.beta)
-    return run_product(replace(product, uplo=uplo), output, parsed, tally)
+    return Multiplication(replace(product, structure=Hermitian(uplo)), call.output, call.options)

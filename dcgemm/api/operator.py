@@ -5,25 +5,31 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 
 from dcgemm.api.arguments.dtypes import result_dtype
-from dcgemm.api.arguments.operands import open_input
 from dcgemm.api.arguments.product import TRIANGLES, check_choice
+from dcgemm.api.call import Call
 from dcgemm.api.gemm import gemm
 from dcgemm.api.hemm import hemm
 from dcgemm.api.result import Result
-from dcgemm.api.session import executor_for
+from dcgemm.api.types import CallOptions, OperandLike
 from dcgemm.core.options import Options
 from dcgemm.errors import InputTypeError, InputValueError
-from dcgemm.runtime.chunk_cache import Shelved, Shelves
+from dcgemm.runtime.job import Job
+from dcgemm.runtime.workers.chunk_cache import Cached, ChunkCaches
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
 
 _OF_ONE_CALL = "chunks", "shards", "compressors", "dims", "attrs", "overwrite", "run_id", "dry_run", "report"
 
 
-def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any) -> Any:
+def operator(
+    a: OperandLike, hermitian: bool = False, *, uplo: Literal["L", "U"] = "L", **options: Unpack[CallOptions]
+) -> "LinearOperator":
     """A `scipy.sparse.linalg.LinearOperator` whose products run out of core, for `cg`, `eigsh` and the like.
 
     With `hermitian`, only the triangle `uplo` is read. The workers keep as much of the matrix between
@@ -40,20 +46,21 @@ def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any
         raise InputTypeError(f"hermitian={hermitian!r:.40}: expected True or False")
     if check_choice("uplo", uplo, TRIANGLES) == "U" and not hermitian:
         raise InputValueError("uplo names the triangle of a Hermitian matrix, so it needs hermitian=True")
-    matrix = open_input("a", a, parsed, None)
-    if matrix.staging:
+    matrix = Call(parsed, None).dense("a", a)
+    if matrix.lazy:
         raise InputTypeError("a is a Dask array, which each product would compute again. Store it first")
     if len(matrix.shape) != 2:
         raise InputValueError(f"a has shape {matrix.shape}, but an operator needs one matrix")
     dtype = result_dtype([matrix.stored.dtype], [], parsed.dtype)
 
     with contextlib.ExitStack() as stack:
-        executor = stack.enter_context(executor_for([matrix], parsed))
+        executor = stack.enter_context(Job(parsed, lambda _: None)).executor([matrix])
         # By default there is room for a second operator, as a generalised eigenproblem has.
-        client, budget = executor.roster.client, executor.resources.memory // (1 if parsed.memory else 2)
-        options = {"progress": False} | options | {"client": client, "scheduler_file": None, "threads": None}
-        forward = partial(hemm, uplo=uplo, **options) if hermitian else partial(gemm, **options)
-        backward = forward if hermitian else partial(gemm, op_a="C", **options)
+        budget = executor.workers.resources.memory // (1 if parsed.memory else 2)
+        elsewhere = dict.fromkeys(["client", "scheduler_file", "threads"])
+        shared: dict[str, Any] = {"progress": False, **options, **elsewhere, **executor.cluster.options}
+        forward = partial(hemm, uplo=uplo, **shared) if hermitian else partial(gemm, **shared)
+        backward = forward if hermitian else partial(gemm, op_a="C", **shared)
 
         resident = matrix.stored.layout.resident
         # As many vectors at a time as take a small part of the budget, in the widest type.
@@ -61,20 +68,20 @@ def operator(a: Any, hermitian: bool = False, *, uplo: str = "L", **options: Any
         vectors = np.broadcast_to(np.zeros((), dtype), (matrix.shape[1], width))
         trial = partial(forward, matrix, vectors, dry_run=True)
         streaming = _least_that_works(trial, [budget] if resident else [budget // 4, budget // 2, budget])
-        shelves = Shelves(client, budget - streaming)
-        if not resident:
-            shelved = Shelved(matrix.stored, shelves.token, matrix.fingerprint())
-            matrix = replace(matrix, stored=shelved)
+        caches = ChunkCaches(executor.cluster, budget - streaming)
+        # Without a fingerprint, nothing would say that the cached chunks are out of date.
+        if not resident and (fingerprint := matrix.stored.fingerprint()):
+            matrix = replace(matrix, stored=Cached(matrix.stored, caches.token, fingerprint))
 
         def apply(product: Callable[..., Result], x: Any) -> Any:
-            shelves.put_up(executor.roster.working())
+            caches.follow_workers()
             x = np.asarray(x)
             groups = np.split(x, range(width, x.shape[1], width), axis=1) if x.ndim > 1 else [x]
             return np.hstack([product(matrix, group, memory=streaming).array for group in groups])
 
         times, adjoint_times = partial(apply, forward), partial(apply, backward)
         made = LinearOperator(matrix.shape, times, adjoint_times, times, dtype, adjoint_times)
-        weakref.finalize(shelves, stack.pop_all().close)
+        weakref.finalize(caches, stack.pop_all().close)
     return made
 
 

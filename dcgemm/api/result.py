@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dcgemm.core.arrays import Array
-from dcgemm.core.display import PrintedPlan
 from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.io.formats.planned import PlannedSource
 from dcgemm.io.opening import ZarrGroup
 from dcgemm.io.zarr.coordinates import Coordinates
 from dcgemm.runtime.plan import Plan
@@ -23,16 +23,14 @@ class Result:
     plan: Plan
     _dims: tuple[str, ...] | None = field(repr=False)
     _coordinates: Coordinates = field(repr=False)
+    _planned: PlannedSource | None = field(default=None, repr=False)  # stands in for the array in a dry run
 
     def __repr__(self) -> str:
         if self.report is None:
             return repr(self.plan)
         return f"<dcgemm.Result {shape_and_type(self.array)}: {self.report}>"
 
-    def _repr_html_(self) -> str | None:
-        """Jupyter shows the plain text instead of None."""
-        if not isinstance(self.plan, PrintedPlan):
-            return None
+    def _repr_html_(self) -> str:
         if self.report is None:
             return self.plan._repr_html_()
         return (

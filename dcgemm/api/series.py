@@ -1,51 +1,54 @@
 """Several functions of one array at once, as the product of their Taylor coefficients with its powers."""
 
-import time
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from dcgemm.algorithms.product.operation import run_product
+from dcgemm.algorithms.product.operation import Multiplication
 from dcgemm.algorithms.product.statement import Product
 from dcgemm.api.arguments.dtypes import check_in_range, result_dtype
-from dcgemm.api.arguments.operands import open_input
+from dcgemm.api.call import Call, perform
 from dcgemm.api.result import Result
+from dcgemm.api.types import CallOptions, OperandLike, OutLike
 from dcgemm.backends.series.elementary import NAMED
 from dcgemm.backends.series.expansions import Expansions, Function
-from dcgemm.core.arrays import DType
-from dcgemm.core.options import Options
+from dcgemm.core.arrays import Array, DType
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.checkpoint.fingerprint import digest
+from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.labels import AxisLabel
 from dcgemm.io.operand import Operand
-from dcgemm.io.outputs.destination import open_output
 from dcgemm.io.outputs.protocol import Output
-from dcgemm.runtime.report import Tally
 
 MOST_FUNCTIONS, MOST_TERMS = 1024, 256
 
 
-def series(x: Any, functions: Any, out: Any = None, **options: Any) -> Result:
+def series(
+    x: OperandLike,
+    functions: "Sequence[str | ArrayLike] | Array",
+    out: OutLike = None,
+    **options: Unpack[CallOptions],
+) -> Result:
     """Evaluate each function at every element of `x`. The result has the shape `(len(functions), *x.shape)`.
 
     A function is a name ("exp", "sin", "cos", "sinh", "cosh", or "cis" for exp(ix)), or the coefficients of a
     polynomial in rising order. Operands, `out` and the options are those of `gemm`. See docs/series.md.
     """
-    tally, parsed = Tally(time.perf_counter()), Options.parse(options)
-    checked = _check_functions(functions)
-    if parsed.verify:
-        raise InputValueError(
-            "verify checks only what is linear in its operands, which a series is not. Leave it out"
-        )
-    output = open_output(out, parsed)
-    operand = open_input("x", x, parsed, output.location)
+    return perform("series", partial(_state, x, functions), out, options)
+
+
+def _state(x: Any, functions: Any, call: Call) -> Multiplication:
+    checked, operand = _check_functions(functions), call.dense("x", x)
     coefficients = [c for function in checked if not isinstance(function, str) for c in function]
-    dtype = result_dtype([operand.stored.dtype], [*coefficients, 1j * ("cis" in checked)], parsed.dtype)
+    dtype = result_dtype([operand.stored.dtype], [*coefficients, 1j * ("cis" in checked)], call.options.dtype)
     check_in_range("a coefficient", max(map(abs, coefficients), default=0), dtype)
     complex_powers = operand.stored.dtype.kind == "c" or any(c.imag for c in coefficients)
     expansions = Expansions(checked, dtype if complex_powers else np.finfo(dtype).dtype)
-    return run_product(_state(operand, expansions, dtype, output, parsed), output, parsed, tally)
+    return Multiplication(_as_product(operand, expansions, dtype, call.output), call.output, call.options)
 
 
 def _check_functions(functions: Any) -> tuple[Function, ...]:
@@ -81,11 +84,11 @@ def _check_function(name: str, given: Any) -> Function:
     return tuple(np.trim_zeros(row, "b").tolist() or [0j])
 
 
-def _state(x: Operand, expansions: Expansions, dtype: DType, output: Output, options: Options) -> Product:
+def _as_product(x: Operand, expansions: Expansions, dtype: DType, output: Output) -> Product:
     """The result's first axis is M, and the last axis of x is N."""
     functions = expansions.functions
     *batch, last = x.axes or (None,)
-    numbers = open_input("functions", np.arange(len(functions)), options, None)
+    numbers = Operand.of("functions", ArraySource(np.arange(len(functions))))
     a = replace(numbers, axes=(*[None] * len(batch), 0, None))
     b = replace(x, axes=(*batch, last, None))
     b = replace(b, view=b.source)  # so that samples reach the pads as numbers

@@ -1,16 +1,15 @@
 """Plans a product from sizes alone, for a cluster that need not exist yet."""
 
-import math
 from dataclasses import replace
 from functools import partial
 
-from dcgemm.algorithms.product.plan.planner import ProductPlan, plan_with_chunks
+from dcgemm.algorithms.product.epilogues.scale import Scale
+from dcgemm.algorithms.product.plan.planner import ProductPlan, plan_product
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.backends.cpu.backend import CpuBackend
-from dcgemm.backends.cpu.target import host_target
-from dcgemm.backends.cuda.backend import CudaBackend
 from dcgemm.backends.cuda.gpu import H100
-from dcgemm.backends.model import KernelModel
+from dcgemm.backends.provider import Request
+from dcgemm.backends.registry import offers, probe_hardware
 from dcgemm.core.arrays import DType
 from dcgemm.core.layout import Layout
 from dcgemm.core.options import Options
@@ -24,9 +23,9 @@ from dcgemm.io.zarr.scratch import describe_scratch, scratch_location
 def plan_sizes(
     shape: Shape, depth: int, dtype: DType, chunk: int, resources: Resources, flop_rate: float | None
 ) -> ProductPlan:
-    """For uncompressed operands in a file system, in chunks of about chunk² elements, and cores like ours.
+    """Plan for uncompressed operands in a file system, in chunks of about chunk² elements.
 
-    A resources that has device memory has an H100 in each worker.
+    The workers' cores are like ours. Resources that have device memory have an H100 in each worker.
     """
     *batch, m, n = shape
     nowhere = scratch_location(None, Options())
@@ -37,12 +36,11 @@ def plan_sizes(
         chunks = (*(max(1, min(length, chunk**2 // (rows * columns))) for length in batch), rows, columns)
         return describe_scratch("an operand", nowhere, (*batch, free, depth), dtype, chunks).layout
 
-    problem = Problem(dtype, shape, depth, operand(m), operand(n))
-    kernel: KernelModel
-    if resources.device_memory:
-        kernel = CudaBackend.for_shape(dtype, H100, shape, depth).model
-    else:
-        kernel = CpuBackend.for_shape(dtype, host_target(), math.prod(batch), m, n, depth).model
-        kernel = replace(kernel, flop_rate=flop_rate or kernel.flop_rate)
+    problem = Problem(dtype, shape, depth, operand(m), operand(n), Scale())
+    device, gpu = ("cuda", H100) if resources.device_memory else ("cpu", None)
+    backend, _ = next(offers(Request(dtype, shape, depth, (dtype, dtype)), device, [probe_hardware(gpu)]))
+    if flop_rate and isinstance(backend, CpuBackend):
+        clock = backend.target.clock * flop_rate / backend.model.flop_rate
+        backend = replace(backend, target=replace(backend.target, clock=clock))
     out = partial(NewArray(nowhere, Options()).layout, Contents(shape, dtype, None, {}))
-    return plan_with_chunks(problem, out, kernel, resources)[0]
+    return plan_product(problem, out, backend, resources)

@@ -10,6 +10,7 @@ from dcgemm.backends.model import KernelModel, Side
 from dcgemm.core.arrays import Allocate, Array, DType, Piece
 from dcgemm.core.reduction import Reduction
 from dcgemm.core.region import Region, Shape
+from dcgemm.errors import WorkerUnavailableError
 
 
 class Cancellation:
@@ -23,6 +24,10 @@ class Cancellation:
 
     def is_set(self) -> bool:
         return bool(self.flag[0])
+
+    def check(self) -> None:
+        if self.is_set():
+            raise WorkerUnavailableError("the job has left this worker")
 
 
 class Space(Protocol):
@@ -120,3 +125,13 @@ class Reducer(Backend[Packed, Sum], Protocol):
 
         `mate` is a block of C's shape, packed as A. The result lies on the host, in the reduction's sum type.
         """
+
+
+class Hemv(Backend[Packed, Sum], Protocol):
+    """A back end that multiplies a few vectors by a stored triangle and its mirror image, in one pass."""
+
+    def working_bytes(self, elements: int) -> int:
+        """Count what a running `hemv` allocates beside a sum of so many elements."""
+
+    def hemv(self, pieces: Iterable[Piece], vectors: Packed, allocate: Allocate, counts: Counter[str]) -> Sum:
+        """Compute what pieces of one matrix add. Each lies in its triangle, or on its diagonal."""

@@ -19,9 +19,8 @@ def run(
     **options: Any,
 ) -> None:
     lengths = None if shape is None else tuple(length for given in shape for length in given)
-    parsed = Options.parse(options)
-    convert(source, out, RawFormat(dtype, lengths, offset, order), parsed)
-    facts = describe(out, parsed)
+    convert(source, out, RawFormat(dtype, lengths, offset, order), **options)
+    facts = describe(out, Options.parse(options))
     entries = f" with {facts['entries']:,} entries" if "entries" in facts else ""
     summary = (
         f"{out}: {tuple(facts['shape'])} {facts['dtype']}{entries} in chunks of {tuple(facts['chunks'])}"

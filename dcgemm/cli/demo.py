@@ -54,7 +54,7 @@ def _noise(path: Path, size: int, random: np.random.Generator) -> Any:
     with path.open("wb") as file:
         for rows in _strips(size):
             random.standard_normal((len(range(size)[rows]), 2 * size), np.float32).tofile(file)
-    array = convert(str(path), f"{path}.zarr", RawFormat("complex64", (size, size)), Options(progress=False))
+    array = convert(str(path), f"{path}.zarr", RawFormat("complex64", (size, size)), progress=False).array
     path.unlink()
     return array
 

@@ -10,26 +10,30 @@ from dcgemm.cli.printing import show
 from dcgemm.core.options import Options
 from dcgemm.errors import ClusterError
 from dcgemm.io.access import trial_of
-from dcgemm.runtime.dask.checkup import Checkup, examine, scheduler_version
-from dcgemm.runtime.dask.client import connect
-from dcgemm.runtime.dask.health import Roster
+from dcgemm.runtime.connect import connect
+from dcgemm.runtime.dask.checkup import Checkup, examine, examine_threads, scheduler_version
+from dcgemm.runtime.dask.cluster import DaskCluster
+from dcgemm.runtime.workers.info import THIS_PROCESS
+from dcgemm.version import __version__
 
 
 def run(path: str | None, workers: int, as_json: bool, **given: Any) -> None:
     options = Options.parse(given)
     timeout = max(options.timeout, 1)
     store = contextlib.nullcontext() if path is None else trial_of(path, options)
-    with store as trial, connect(options) as client:
-        roster = Roster(client)
-        version, found = scheduler_version(client, timeout), examine(roster, workers, trial, timeout)
+    with store as trial, connect(options) as cluster:
+        if isinstance(cluster, DaskCluster):
+            address, version = cluster.health.scheduler, scheduler_version(cluster.client, timeout)
+            found = examine(cluster.health, workers, trial, timeout)
+        else:
+            address, version = THIS_PROCESS, __version__
+            found = [examine_threads(cluster.options["threads"], trial)]
 
     problems = [f"{worker.address}: {worker.problem}" for worker in found if worker.problem]
     if len(found) < workers:
         problems.append(f"{len(found)} of {workers} workers came in {timeout:g} s")
-    scheduler = {"address": roster.scheduler, "version": version}
-    heading = f"scheduler {roster.scheduler}: " + (
-        f"dcgemm {version}" if version else "no dcgemm, so no live page"
-    )
+    scheduler = {"address": address, "version": version}
+    heading = f"scheduler {address}: " + (f"dcgemm {version}" if version else "no dcgemm, so no live page")
     show(
         as_json,
         {"ok": not problems, "scheduler": scheduler, "workers": list(map(asdict, found))},

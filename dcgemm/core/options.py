@@ -87,7 +87,7 @@ def _switch(value: Any) -> bool:
     return bool(value)
 
 
-def _label(value: Any) -> str:
+def label(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
         raise TypeError("expected text or a whole number")
     if not 0 < len(str(value).strip()) <= 200:
@@ -141,7 +141,7 @@ class Options:
     overwrite: bool = _option(False, _switch, None, "replace a Zarr array or another call's output")
     missing: str = _option("fill", _one_of("fill", "error"), "RULE", "an absent chunk is fill or an error")
     verify: bool = _option(False, _switch, None, "check the result before calling it finished")
-    run_id: str | None = _option(None, _label, "NAME", "names an update in place, which is then applied once")
+    run_id: str | None = _option(None, label, "NAME", "names an update in place, which is then applied once")
     dry_run: bool = _option(False, _switch, None, "plan only; write nothing")
     progress: bool | None = _option(None, _switch, None, "show a progress bar (default: on a terminal)")
     report: str | None = _option(None, _html_file, "FILE", "write a report that opens offline, as run.html")

@@ -17,16 +17,17 @@ class JobLog:
     def __init__(self, title: Title) -> None:
         # Quoted, so that a path can neither forge a line nor drive a terminal.
         self._name = f"{title.operation} to {title.out!r}" if title.out else title.operation
-        self._phase, self._due = "", _INTERVAL
+        self._stage, self._due = "", _INTERVAL
 
     def event(self, event: events.Event) -> None:
         match event:
-            case events.Planned(plan):
-                log.info("%s: planned\n%r", self._name, plan)
+            case events.StepBegan(step, _, plan) if plan:
+                self._stage = ""
+                log.info("%s: planned%s\n%r", self._name, step and f" {step!r}", plan)
             case events.Resumed(share) if share:
                 log.info("%s: %.0f%% was done already", self._name, 100 * share)
-            case events.StageBegan(name) if name != self._phase:
-                self._phase = name
+            case events.StageBegan(name) if name != self._stage:
+                self._stage = name
                 log.info("%s: starting to %s", self._name, name)
             case events.WorkerJoined(worker, slots):
                 log.debug("%s: worker %s takes part, with %d slots", self._name, worker, slots)

@@ -11,23 +11,25 @@ from typing import Any
 from dcgemm.core.options import Options
 from dcgemm.dashboard.logs import JobLog
 from dcgemm.dashboard.page import render
-from dcgemm.dashboard.publishing import Publisher
+from dcgemm.dashboard.publishing import OwnPublisher, Publisher, SchedulerPublisher
 from dcgemm.dashboard.state import JobState, Title
 from dcgemm.errors import DcgemmError, InputValueError
 from dcgemm.io.storage.retry import without_credentials
-from dcgemm.runtime.dask.health import Roster
-from dcgemm.runtime.events import Event, Listener
+from dcgemm.runtime.cluster import Cluster
+from dcgemm.runtime.dask.cluster import DaskCluster
+from dcgemm.runtime.events import Connected, Event, Listener, StepBegan
 
 _INTERVAL = 1.0  # seconds between updates
-_BRIEF = 0.5  # seconds: on the embedded cluster, a shorter job pays for nothing but a list of its events
+_BRIEF = 0.5  # seconds: without a cluster, a shorter job pays for nothing but a list of its events
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def monitoring(title: Title, options: Options, budget: int, roster: Roster | None) -> Iterator[Listener]:
-    """With no roster, there is no scheduler to show the job on."""
-    monitor = Monitor(title, options, budget, None if options.dry_run else roster)
+def monitoring(title: Title, options: Options) -> Iterator[Listener]:
+    """Listen to the job in this block, and note how it ends."""
+    _check_report(options)
+    monitor = Monitor(title, options)
     try:
         yield monitor
     except KeyboardInterrupt:
@@ -41,8 +43,8 @@ def monitoring(title: Title, options: Options, budget: int, roster: Roster | Non
     monitor.close("planned" if options.dry_run else "finished")
 
 
-def check_report(options: Options) -> None:
-    """Before the job, which may take hours."""
+def _check_report(options: Options) -> None:
+    """Refuse a report that cannot be written before the job, which may take hours."""
     if options.report:
         path = Path(options.report)
         if path.is_dir() or not os.access(path if path.exists() else f"{path.parent}{os.sep}", os.W_OK):
@@ -50,27 +52,30 @@ def check_report(options: Options) -> None:
 
 
 class Monitor:
-    def __init__(self, title: Title, options: Options, budget: int, roster: Roster | None) -> None:
-        self._began, self._report = time.monotonic(), options.report
-        self._state, self._log = JobState(title, budget, time.time()), JobLog(title)
-        self._publisher = roster and Publisher(roster)
+    def __init__(self, title: Title, options: Options) -> None:
+        self._began, self._report, self._dry_run = time.monotonic(), options.report, options.dry_run
+        self._state, self._log = JobState(title, time.time()), JobLog(title)
+        self._publisher: Publisher | None = None
         self._unread: list[tuple[Event, float]] = []
-        self._due = _BRIEF if not roster or roster.embedded else 0
-        self._shown = self._broken = False
+        self._due = _BRIEF
+        self._begun = self._shown = self._broken = False
 
     def __call__(self, event: Event) -> None:
         if not self._broken:
             with self._guarded():
                 self._log.event(event)
                 self._unread.append((event, now := time.monotonic() - self._began))
-                if now >= self._due:
+                if isinstance(event, Connected) and not self._publisher and not self._dry_run:
+                    self._connect(event.cluster)
+                self._begun |= isinstance(event, StepBegan)  # a call that is refused is no job
+                if self._begun and now >= self._due:
                     self._due, self._shown = now + _INTERVAL, True
                     self._log.progress(job := self._update("running"))
                     if self._publisher:
                         self._publisher.offer(job)
 
     def close(self, state: str, error: str | None = None) -> None:
-        if self._broken or not (self._shown or self._unread):
+        if self._broken or not (self._begun or state in ("finished", "planned")):
             return
         with self._guarded():
             self._log.end(state, time.monotonic() - self._began)
@@ -80,6 +85,12 @@ class Monitor:
                     _write_report(self._report, job)
                 if self._shown and self._publisher:
                     self._publisher.close(job)
+
+    def _connect(self, cluster: Cluster) -> None:
+        if isinstance(cluster, DaskCluster):
+            self._publisher, self._due = SchedulerPublisher(cluster.health), 0
+        else:
+            self._publisher = OwnPublisher()
 
     def _update(self, state: str, error: str | None = None) -> dict[str, Any]:
         for event, when in self._unread:

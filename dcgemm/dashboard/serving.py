@@ -1,16 +1,18 @@
-"""The scheduler's side. It keeps what jobs tell it, and imports nothing that they compute with."""
+"""Serves the page, on a scheduler or in the caller. It imports nothing that jobs compute with."""
 
 import importlib.util
 import json
-import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from distributed import Scheduler
 from tornado.web import RequestHandler
 
 from dcgemm.dashboard.page import VERSION, render
+from dcgemm.runtime.dask.internals import add_handler, add_routes, add_to_navigation, has_client, http_address
 
 MOST_JOBS = 32
 
@@ -25,8 +27,8 @@ class _Posted:
 class Board:
     """The latest state of each job. Those that have ended make room first."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, is_connected: Callable[[str], bool]) -> None:
+        self._is_connected = is_connected
         self._posted: dict[str, _Posted] = {}
 
     def publish(self, client: str, text: str) -> None:
@@ -46,7 +48,7 @@ class Board:
 
     def _state(self, posted: _Posted) -> str:
         state: str = posted.job["state"]
-        return "lost" if state == "running" and posted.client not in self._scheduler.clients else state
+        return "lost" if state == "running" and not self._is_connected(posted.client) else state
 
 
 class _Page(RequestHandler):
@@ -66,35 +68,22 @@ class _Figures(RequestHandler):
         self.write({"version": VERSION, "jobs": self._board.jobs(self.get_query_argument("job", None))})
 
 
+def routes_of(board: Board, prefix: str, within_dask: bool) -> list[Any]:
+    """Give the routes of a board's page, and add its jobs to the process's metrics."""
+    if importlib.util.find_spec("prometheus_client"):
+        from dcgemm.dashboard.metrics import JOBS
+
+        JOBS.boards.add(board)
+    return [
+        (f"/{prefix}dcgemm", _Page, {"within_dask": within_dask}),
+        (rf"/{prefix}dcgemm\.json", _Figures, {"board": board}),
+    ]
+
+
 def install(dask_scheduler: Scheduler) -> dict[str, Any]:
-    """Each job calls this, from any version of dcgemm, so its name and `version` must stay."""
-    scheduler, prefix = dask_scheduler, _prefix(dask_scheduler)
-    if "dcgemm_publish" not in scheduler.handlers:
-        board = Board(scheduler)
-        scheduler.handlers["dcgemm_publish"] = board.publish
-        routes: list[Any] = [
-            (f"/{prefix}dcgemm", _Page, {"within_dask": _add_to_navigation(scheduler)}),
-            (rf"/{prefix}dcgemm\.json", _Figures, {"board": board}),
-        ]
-        scheduler.http_application.add_handlers(".*", routes)
-        if importlib.util.find_spec("prometheus_client"):
-            from dcgemm.dashboard.metrics import JOBS
-
-            JOBS.boards.add(board)
-    return {"version": VERSION, "port": scheduler.services["dashboard"].port, "prefix": prefix}
-
-
-def _prefix(scheduler: Scheduler) -> str:
-    """What `--dashboard-prefix` said, such as "dask/". The scheduler keeps it only in its routes."""
-    rules: list[Any] = scheduler.http_application.wildcard_router.rules
-    paths: list[str] = [rule.matcher.regex.pattern for rule in rules]
-    return next((path[1:].removesuffix("health$") for path in paths if path.endswith("/health$")), "")
-
-
-def _add_to_navigation(scheduler: Scheduler) -> bool:
-    """Dask has none without Bokeh, or with `--no-dashboard`."""
-    dashboard = sys.modules.get("distributed.dashboard.scheduler")
-    if dashboard and scheduler.http_application.applications:
-        dashboard.template_variables(scheduler)["pages"].append("dcgemm")
-        return True
-    return False
+    """Add the page to a scheduler. Jobs of any version call this, so its name and `version` must stay."""
+    scheduler, (port, prefix) = dask_scheduler, http_address(dask_scheduler)
+    board = Board(partial(has_client, scheduler))
+    if add_handler(scheduler, "dcgemm_publish", board.publish):
+        add_routes(scheduler, routes_of(board, prefix, add_to_navigation(scheduler, "dcgemm")))
+    return {"version": VERSION, "port": port, "prefix": prefix}

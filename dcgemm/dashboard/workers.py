@@ -55,7 +55,7 @@ class Worker:
         }
 
 
-class Workers(dict[str, Worker]):
+class WorkerTable(dict[str, Worker]):
     """By address, and numbered from 1 as they come. Of those that have gone, the latest are remembered."""
 
     def __init__(self) -> None:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dcgemm.algorithms.rechunk.staging import Staging
 from dcgemm.core.layout import Axes
 from dcgemm.core.region import Shape
-from dcgemm.io.labels import Labels, view_labels
+from dcgemm.io.checkpoint.fingerprint import digest
+from dcgemm.io.formats.lazy import DaskSource
+from dcgemm.io.labels import AxisLabel, Labels, view_labels
 from dcgemm.io.source import Source
-from dcgemm.io.views.base import AxesView
+from dcgemm.io.views.base import AxesView, leaves
 from dcgemm.io.views.elementwise import unexpanded
 
 
@@ -22,7 +23,6 @@ class Operand:
     stored_labels: Labels
     axes: Axes
     conjugate: bool = False
-    staging: Staging | None = None  # what must be done before it can be read
     view: Source | None = None  # what the operation reads, if more is done to it than `axes` say
     steps: str = ""  # by which the caller made `stored` a view, as text
     deliberate: bool = False  # the caller opened it as a view
@@ -51,18 +51,29 @@ class Operand:
         return view_labels(self.stored_labels, self.axes)
 
     @property
+    def lazy(self) -> list[DaskSource]:
+        """The Dask arrays that must be computed before it can be read."""
+        return [leaf for leaf in leaves(self.stored) if isinstance(leaf, DaskSource)]
+
+    @property
     def places(self) -> tuple[str, ...]:
         """All that the output must keep clear of."""
-        origins = self.staging.origins if self.staging else ()
-        return (*filter(None, [self.place]), *self.other_places, *map(str, origins))
+        origins = (str(origin) for source in self.lazy for origin in source.origins)
+        return (*filter(None, [self.place]), *self.other_places, *origins)
 
-    def fingerprint(self) -> str | None:
-        """A Dask array's graph may read anything, so nothing says whether it would give the same again."""
-        return None if self.staging else self.stored.fingerprint()
+    @classmethod
+    def of(cls, name: str, source: Source, place: str | None = None, steps: str = "") -> "Operand":
+        """Make one that has no labels."""
+        axes = tuple(range(len(source.layout.shape)))
+        return cls(name, source, place, (AxisLabel(),) * len(axes), axes, steps=steps)
 
     def describe(self) -> dict[str, Any]:
         viewed = {"view": self.steps} if self.steps else {}
         return {"path": self.place, "shape": list(self.shape), "dtype": self.stored.dtype.name} | viewed
+
+    def identify(self, fingerprint: str | None) -> str | None:
+        """Extend the fingerprint of its values to where they are and how they are viewed."""
+        return fingerprint and digest([fingerprint, self.describe()])
 
     def through(self, view: Source, step: str, labels: Labels | None = None) -> "Operand":
         """With one more of the caller's steps."""

@@ -1,21 +1,41 @@
-"""What a run tells its listeners. The report, the progress bar, the logs and the dashboard all read these."""
+"""What a job tells its listeners. The report, the progress bar, the logs and the live page all read these."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from dcgemm.core.region import Region
-from dcgemm.runtime.plan import Plan
+from dcgemm.runtime.cluster import Cluster
+from dcgemm.runtime.plan import Plan, Share
 
 
 @dataclass(frozen=True)
-class Planned:
-    plan: Plan
+class Connected:
+    """The job has found its workers."""
+
+    cluster: Cluster
+    budget: int  # bytes on each worker
+
+
+@dataclass(frozen=True)
+class StepsPlanned:
+    """All the steps of the job are known before the first begins."""
+
+    seconds: Mapping[str, float]  # an estimate for each, by name
+
+
+@dataclass(frozen=True)
+class StepBegan:
+    """An operation has been planned. In a job of one operation, it has no name."""
+
+    name: str
+    operands: Mapping[str, str | None]  # where each is stored
+    plan: Plan | None
 
 
 @dataclass(frozen=True)
 class Resumed:
-    """Work that earlier runs have done. What is left of the plan comes next."""
+    """Earlier runs have done this much of the step. What is left of its plan comes next."""
 
     share: float
     flops: int
@@ -25,11 +45,12 @@ class Resumed:
 @dataclass(frozen=True)
 class StageBegan:
     name: str
+    planned: bool  # it does the plan's own work, and is no check or copy
 
 
 @dataclass(frozen=True)
 class WorkerJoined:
-    """For one phase."""
+    """A worker takes part in this stage."""
 
     worker: str
     slots: int
@@ -37,16 +58,17 @@ class WorkerJoined:
 
 @dataclass(frozen=True)
 class WorkerLeft:
-    """Before the phase's end. Another worker will do the work that it had in hand."""
+    """A worker has dropped out of this stage. Another will do the work that it had in hand."""
 
     worker: str
-    flops_lost: int
+    amount_lost: int
 
 
 @dataclass(frozen=True)
 class WorkTaken:
     worker: str
     work: Hashable
+    share: Share | None
 
 
 @dataclass(frozen=True)
@@ -59,21 +81,21 @@ class WorkDone:
 class TaskEnded:
     worker: str
     stream: str  # such as "pad", "product" or "combine"
-    flops: int
+    amount: int  # of the plan's work
     work: Hashable
-    block: Region | None  # of the output, if its flops went to less than all of the work's patch
+    block: Region | None  # of the result, if its work went to less than all of the share's patch
 
 
 @dataclass(frozen=True)
 class Counted:
-    """A worker's counters since its last such event: bytes, absent chunks, and nanoseconds per stream."""
+    """What the report counts of some tasks: bytes, absent chunks, and nanoseconds for each stream."""
 
     counts: Counter[str]
 
 
 @dataclass(frozen=True)
 class Metered:
-    """A reading of a worker's `Meter` in this phase. It may be older than the last."""
+    """A reading of a worker's `Meter` in this stage. It may be older than the last."""
 
     worker: str
     reading: Counter[str]
@@ -86,12 +108,14 @@ class Verified:
 
 
 @dataclass(frozen=True)
-class RollCalled:
-    """About twice a second, even while nothing else happens."""
+class Polled:
+    """The workers' health has been checked. That happens about twice a second, whatever else does."""
 
 
 Event = (
-    Planned
+    Connected
+    | StepsPlanned
+    | StepBegan
     | Resumed
     | StageBegan
     | WorkerJoined
@@ -102,6 +126,6 @@ Event = (
     | Counted
     | Metered
     | Verified
-    | RollCalled
+    | Polled
 )
 Listener = Callable[[Event], None]

@@ -1,39 +1,60 @@
-"""Notes what the operands are like before they are read, so that no result mixes two versions of one."""
+"""Notes what a job's operands are like before they are read, so that no result mixes two versions of one."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable
 
-from dcgemm.core.region import Shape, whole
-from dcgemm.errors import ComputeError
+from dcgemm.io.formats.array import ArraySource
+from dcgemm.io.formats.binary import FileSource
+from dcgemm.io.formats.csr import Csr
 from dcgemm.io.operand import Operand
-from dcgemm.io.outputs.protocol import Run
-from dcgemm.version import __version__
+from dcgemm.io.source import Source
+from dcgemm.io.views.base import SourceView, leaves
+from dcgemm.io.zarr.source import ZarrSource
 
 
-class Witness:
-    def __init__(self, given: Sequence[Operand], read: Sequence[Operand], parameters: dict[str, Any]) -> None:
-        self._given, self._read, self._parameters = given, read, parameters
+class OperandFingerprints:
+    """Each stored array is fingerprinted when it is first used, whichever views and steps use it later."""
 
-    @functools.cached_property
-    def fingerprints(self) -> dict[str, str | None]:
-        return {operand.name: operand.fingerprint() for operand in self._read}
+    def __init__(self) -> None:
+        self._first: dict[Hashable, tuple[Source, str | None]] = {}
+        self._operands: list[Operand] = []
 
-    def call(self) -> dict[str, Any]:
-        operands = {
-            x.name: x.describe() | {"fingerprint": self.fingerprints.get(x.name, "unread")}
-            for x in self._given
-        }
-        return {"version": __version__, **self._parameters, "operands": operands}
+    def of(self, operand: Operand) -> str | None:
+        if not any(operand is known for known in self._operands):
+            self._operands.append(operand)
+        return self._of(operand.stored)
 
-    def confirm(self, run: Run, shape: Shape) -> None:
-        """Raise if an operand differs from its fingerprint."""
-        for operand in self._read:
-            operand.stored.check()
-            if operand.fingerprint() != self.fingerprints[operand.name]:
-                run.forget([whole(shape)])  # or changing it back would make the mixture resumable
-                place = f" ({operand.place})" if operand.place else ""
-                raise ComputeError(
-                    f"{operand.name}{place} changed during the run, so the result was not finished. "
-                    "When it is at rest, start afresh with overwrite=True (--overwrite)"
-                )
+    def changed(self, operands: Iterable[Operand] | None = None) -> Operand | None:
+        """Find an operand that differs from its fingerprint, among these or all that have one."""
+        seen: set[Hashable] = set()
+        for operand in self._operands if operands is None else operands:
+            for leaf in leaves(operand.stored):
+                if (key := _identity(leaf)) not in seen:
+                    seen.add(key)
+                    leaf.check()
+                    if leaf.fingerprint() != self._first[key][1]:
+                        return operand
+        return None
+
+    def _of(self, source: Source) -> str | None:
+        if isinstance(source, SourceView):
+            return source.combine([self._of(inner) for inner in source.sources])
+        if (key := _identity(source)) not in self._first:
+            self._first[key] = (
+                source,
+                source.fingerprint(),
+            )  # the source is kept, or its address could be reused
+        return self._first[key][1]
+
+
+def _identity(source: Source) -> Hashable:
+    """Give a value that is equal each time the same array is opened."""
+    match source:
+        case ZarrSource():
+            return str(source.location)
+        case Csr():
+            return source.shape, *map(_identity, source.members)
+        case ArraySource(values):
+            return values.__array_interface__["data"], values.shape, values.strides, values.dtype
+        case FileSource():
+            return source.path, source.offset, source.dtype, source.shape
+    return id(source)

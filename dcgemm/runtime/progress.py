@@ -1,41 +1,84 @@
-"""The progress bar."""
+"""How far a job has come, and the bar that shows it."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from typing import Any
 
 from tqdm import tqdm
 
-from dcgemm.runtime.events import Event, Listener, TaskEnded, WorkerLeft
+from dcgemm.runtime.events import Event, Resumed, StageBegan, StepBegan, StepsPlanned, TaskEnded, WorkerLeft
 
 _STYLE = "{percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {elapsed} gone, {remaining} left"
+_STYLE_OF_STEPS = "{percentage:3.0f}%|{bar}| {desc}, {elapsed} gone, {remaining} left"
 
 
-@contextlib.contextmanager
-def bar(total: int, unit: str, shown: bool | None, done: int = 0) -> Iterator[Callable[[int], object]]:
-    """By default it shows on a terminal only, and only once the job has taken half a second."""
-    with tqdm(
-        total=total,
-        initial=done,
-        unit=unit,
-        unit_scale=True,
-        smoothing=0,  # products end in bursts, so a moving average would jump about
-        bar_format=_STYLE,
-        disable=None if shown is None else not shown,
-        delay=0 if shown else 0.5,
-        file=sys.stderr,
-    ) as shown_bar:
-        yield shown_bar.update
+class Progress:
+    """Follows a job's events. Its steps are weighed by their estimated times."""
+
+    def __init__(self) -> None:
+        self.step = ""
+        self.total, self.unit = 0, ""  # of the present step's work
+        self.done = 0.0  # of that total, by this run and earlier ones
+        self._weights: dict[str, float] = {}
+        self._ended: set[str] = set()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case StepsPlanned(seconds):
+                self._weights.update(seconds)
+            case StepBegan(name, _, plan) if plan:
+                self._ended.add(self.step)
+                self._weights.setdefault(name, plan.seconds)
+                self.step, self.done, (self.total, self.unit) = name, 0, plan.amount
+            case Resumed(share):
+                self.done = share * self.total
+            case TaskEnded(amount=amount):
+                self.done += amount
+            case WorkerLeft(amount_lost=amount):
+                self.done -= amount
+
+    @property
+    def share(self) -> float | None:
+        """The share of the whole job that is done, or None if it has no plan."""
+        if not self._weights:
+            return None
+        shares = dict.fromkeys(self._ended, 1.0) | {self.step: min(1.0, self.done / (self.total or 1))}
+        weights = {name: max(seconds, 1e-3) for name, seconds in self._weights.items()}
+        return sum(weight / sum(weights.values()) * shares.get(name, 0) for name, weight in weights.items())
 
 
-@contextlib.contextmanager
-def progress_bar(flops: int, done: int, shown: bool | None) -> Iterator[Listener]:
-    with bar(flops, "FLOP", shown, done) as advance:
+class ProgressBar:
+    """One bar for a whole job. By default it shows on a terminal only, and only after half a second."""
 
-        def listen(event: Event) -> None:
-            if isinstance(event, TaskEnded):
-                advance(event.flops)
-            elif isinstance(event, WorkerLeft):
-                advance(-event.flops_lost)
+    def __init__(self, shown: bool | None) -> None:
+        self._shown, self._progress = shown, Progress()
+        self._bar: tqdm[Any] | None = None
 
-        yield listen
+    def __call__(self, event: Event) -> None:
+        progress = self._progress
+        progress(event)
+        if isinstance(event, StageBegan) and event.planned and self._bar is None:
+            self._bar = self._open()
+        if self._bar is not None and not self._bar.disable:
+            self._bar.set_description_str(progress.step, refresh=False)
+            self._bar.update(self._position() - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _position(self) -> float:
+        return (self._progress.share or 0) if self._progress.step else self._progress.done
+
+    def _open(self) -> "tqdm[Any]":
+        progress = self._progress
+        return tqdm(
+            total=1 if progress.step else progress.total,
+            initial=self._position(),
+            unit=progress.unit,
+            unit_scale=True,
+            smoothing=0,  # products end in bursts, so a moving average would jump about
+            bar_format=_STYLE_OF_STEPS if progress.step else _STYLE,
+            disable=None if self._shown is None else not self._shown,
+            delay=0 if self._shown else 0.5,
+            file=sys.stderr,
+        )

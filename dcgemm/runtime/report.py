@@ -85,7 +85,7 @@ class Report:
 
 
 class Tally:
-    """Listens to a run, and sums it up."""
+    """Listens to one operation, and sums it up."""
 
     def __init__(self, started: float) -> None:
         self._started = started

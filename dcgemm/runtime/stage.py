@@ -1,51 +1,52 @@
-"""What the executor runs: a backlog of work, and the instructions that turn each piece into tasks."""
+"""A stage, which is what the executor runs: a backlog of work, and how each piece becomes tasks."""
 
 import itertools
 import secrets
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
-from dcgemm.backends.cuda.gpu import Gpu
 from dcgemm.backends.protocol import Space
+from dcgemm.backends.registry import Requirement
 from dcgemm.core.region import Region
 from dcgemm.io.source import Source
 from dcgemm.runtime.memory import Footprint
+from dcgemm.runtime.plan import Share
 
 W = TypeVar("W", bound=Hashable)
 
 _LOOK_AHEAD = 1024  # pieces of work
 
 
-class Briefing(Protocol):
-    """All that a worker needs to know about a phase. It is sent to each worker once."""
+class StageSpec(Protocol):
+    """All that a stage's tasks need to know. It is sent to each worker once."""
 
     def portable(self) -> Self:
-        """For a worker in another process."""
+        """Leave out what lives in the caller's process, for a worker in another."""
 
     def check(self) -> None:
         """Raise unless this process sees the stores that the caller sees."""
 
     def prepare(self) -> None:
-        """Do what would otherwise hold up the first task."""
+        """Do what would otherwise hold up the first task, such as loading kernels."""
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a phase takes of each worker."""
+    """What a stage takes of each worker."""
 
     memory: Footprint
-    contexts: dict[str, int]  # by stream: tasks that may work on storage at once
-    in_hand: int  # pieces of work
+    contexts: dict[str, int]  # by stream: how many of its tasks may work on storage at once
+    in_hand: int  # pieces of work that a worker holds at most
     products: int = 1  # unfinished ones, at which a worker wants no more work
     demand: int = 0  # tasks of half a second that an adaptive cluster should grow for
-    gpu: Gpu | None = None  # the kind that its kernels were chosen for
-    space: Space | None = None  # of its buffers, if they are not on the host
+    hardware: Requirement | None = None  # that its back end was chosen for
+    space: Space | None = None  # of its buffers, if they are on a GPU
 
 
 @dataclass(frozen=True)
@@ -58,17 +59,24 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Submit:
+    """The instruction to run a task."""
+
     task: Task
     stream: str
     nbytes: int = 0  # of its result
-    flops: int = 0
+    amount: int = 0  # of the plan's work that it does
     succeeds: Key | None = None  # a partial sum that it carries on, and whose bytes it takes over
-    block: Region | None = None  # of the output, to which its flops go
+    block: Region | None = None  # of the result, to which its work goes
+
+    @property
+    def sends_receipt(self) -> bool:
+        """Whether its result goes to the caller. Those of pads and products stay on the worker."""
+        return self.stream not in ("pad", "product")
 
 
 @dataclass(frozen=True)
 class Send:
-    """Copy a block from the caller's memory to the worker."""
+    """The instruction to copy a block from the caller's memory to the worker."""
 
     key: Key
     source: Source
@@ -78,7 +86,7 @@ class Send:
 
 @dataclass(frozen=True)
 class Release:
-    """No later task uses this value."""
+    """The instruction that no later task uses this value."""
 
     key: Key
 
@@ -86,48 +94,51 @@ class Release:
 Instruction = Submit | Send | Release
 
 
+def workspace_key(token: str) -> Key:
+    return f"workspace-{token}", 0
+
+
 class Builder(ABC, Generic[W]):
-    """Makes one worker's tasks."""
+    """Turns pieces of work into the tasks of one worker."""
 
     def __init__(self) -> None:
         # Fresh each time, since Dask returns the old result for a key that it knows.
         # The leading digit keeps the token out of the stream's name.
         self.token, self._serial = f"0{secrets.token_hex(8)}", itertools.count()
-        self.workspace: Key = (f"workspace-{self.token}", 0)
 
     @abstractmethod
     def instructions(self, work: W) -> Iterator[Instruction]:
-        """Lazily, in the order in which the tasks should run."""
+        """Yield them lazily, in the order in which the tasks should run."""
 
-    def _task(self, stream: str, function: Callable[..., Any], *arguments: Any) -> Task:
-        return Task(
-            (f"{stream}-{self.token}", next(self._serial)), function, TaskRef(self.workspace), *arguments
-        )
+    def task(self, stream: str, function: Callable[..., Any], *arguments: Any) -> Task:
+        """Make a task that calls `function(workspace, *arguments)`."""
+        key = f"{stream}-{self.token}", next(self._serial)
+        return Task(key, function, TaskRef(workspace_key(self.token)), *arguments)
 
 
 class Stage(ABC, Generic[W]):
-    """The work that no worker has finished yet."""
+    """The work that no worker has finished yet. `planned` says whether it counts as the plan's progress."""
 
-    homes: dict[Hashable, str] | None = None  # the worker that first did each piece, if it keeps the operands
+    affinity: dict[Hashable, str] | None = None  # the worker that has cached each piece's operands
 
-    def __init__(self, job: Briefing, needs: Needs, work: Iterator[W]) -> None:
-        self.job, self.needs = job, needs
-        self._later, self._next = work, next(work, None)
+    def __init__(self, name: str, spec: StageSpec, needs: Needs, work: Iterable[W], planned: bool) -> None:
+        self.name, self.spec, self.needs, self.planned = name, spec, needs, planned
+        self._later = iter(work)
+        self._next = next(self._later, None)
         self._urgent: deque[W] = deque()  # what others wait for, and what was lost with a worker
         self._taken = 0
 
     @abstractmethod
     def builder(self, local: bool) -> Builder[W]:
-        """For a worker that joins, in the caller's process or another."""
+        """Make one for a worker that joins, in the caller's process or another."""
 
     @abstractmethod
-    def receive(self, work: W, receipt: Receipt) -> None: ...
+    def receive(self, work: W, receipt: Receipt) -> Counter[str]:
+        """Take a task's receipt, and return what the report should count of it."""
 
-    @property
-    def name(self) -> str:
-        """That of its tasks, if they are of one kind."""
-        streams = list(self.needs.contexts)
-        return streams[0] if len(streams) == 1 else "multiply"
+    @abstractmethod
+    def share_of(self, work: W) -> Share | None:
+        """Say which part of the result a piece of work computes, if any."""
 
     @property
     def has_work(self) -> bool:
@@ -139,27 +150,29 @@ class Stage(ABC, Generic[W]):
 
     def take(self, worker: str) -> W:
         self._taken += 1
-        if self.homes is not None:
-            return self._take_own(worker, self.homes)
+        if self.affinity is not None:
+            return self._take_own(worker, self.affinity)
         return self._urgent.popleft() if self._urgent else self._advance()
 
-    def _take_own(self, worker: str, homes: dict[Hashable, str]) -> W:
-        """A worker takes another's work only if it would otherwise stand idle."""
+    def give_back(self, work: W) -> None:
+        self._taken -= 1
+        self._urgent.append(work)
+
+    def finish(self, work: W) -> Counter[str]:
+        """Note that all of a piece's tasks have ended. Returns what the report should count of that."""
+        self._taken -= 1
+        return Counter()
+
+    def _take_own(self, worker: str, affinity: dict[Hashable, str]) -> W:
+        """Give a worker another's work only if it would otherwise stand idle."""
         while self._next is not None and len(self._urgent) < _LOOK_AHEAD:
             self._urgent.append(self._advance())
-        work = next((work for work in self._urgent if homes.get(work, worker) == worker), self._urgent[-1])
+        work = next((work for work in self._urgent if affinity.get(work, worker) == worker), self._urgent[-1])
         self._urgent.remove(work)
-        homes.setdefault(work, worker)
+        affinity.setdefault(work, worker)
         return work
 
     def _advance(self) -> W:
         assert self._next is not None
         work, self._next = self._next, next(self._later, None)
         return work
-
-    def give_back(self, work: W) -> None:
-        self._taken -= 1
-        self._urgent.append(work)
-
-    def finish(self, work: W) -> None:
-        self._taken -= 1

@@ -12,6 +12,7 @@ from distributed import get_task_stream
 
 import dcgemm
 from dcgemm import verify
+from dcgemm.algorithms.product.epilogues.scale import Scale
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.algorithms.verify.boxes import MOST_BOXES
 from dcgemm.algorithms.verify.plan import WIDTHS, plan_check
@@ -262,9 +263,6 @@ MEASURE = """
 import re, sys
 from pathlib import Path
 import zarr
-from dcgemm.api.gemm import state_gemm
-from dcgemm.api.session import executor_for
-from dcgemm.algorithms.verify.verdict import verify_product
 from dcgemm import verify
 
 def status(name):
@@ -295,7 +293,7 @@ def planned(m, n, k, memory, slots=(2,)):
     def layout(*shape):
         return Layout(shape, 8, (1024, 1024), 0, scratch=16 * MiB)
 
-    problem = Problem(np.dtype("complex64"), (m, n), k, layout(m, k), layout(n, k))
+    problem = Problem(np.dtype("complex64"), (m, n), k, layout(m, k), layout(n, k), Scale())
     return plan_check(problem, layout(m, n), (m, n), Resources(slots, memory * MiB), 0, WIDTHS)
 
 

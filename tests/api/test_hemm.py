@@ -126,7 +126,7 @@ def test_the_partial_sums_of_a_pass_are_not_mixed_with_those_along_k(tmp_path, l
     path, a, x = large
     with cut_off(after=1):
         dcgemm.hemm(path, x, tmp_path / "out", threads=2)
-    monkeypatch.setattr("dcgemm.algorithms.product.hemv_plan.MOST_VECTORS", 0)
+    monkeypatch.setattr("dcgemm.algorithms.product.plan.hemv.MOST_VECTORS", 0)
     check("hemm", dcgemm.hemm(path, x, tmp_path / "out", threads=2), a, x)
 
 

@@ -7,7 +7,7 @@ import pytest
 import zarr
 
 import dcgemm
-from dcgemm.algorithms.product import combine as combining
+from dcgemm.algorithms.product.structure import Hermitian
 from dcgemm.cli.main import main
 from tests.clusters import started
 from tests.mishaps import assert_partly_resumed, assert_same_bits, cut_off
@@ -139,13 +139,13 @@ def test_a_covariance_is_updated_in_place_once(tmp_path):
 
 @pytest.mark.parametrize("place", [(30, 5), (5, 30)], ids=["named", "other"])
 def test_verify_checks_both_triangles(monkeypatch, place):
-    fill = combining._from_lower_triangle
+    fill = Hermitian.fill
 
-    def wrongly(assemble, uplo, region, target):
-        fill(assemble, uplo, region, target)
+    def wrongly(structure, assemble, region, target):
+        fill(structure, assemble, region, target)
         target[place] += 1
 
-    monkeypatch.setattr(combining, "_from_lower_triangle", wrongly)
+    monkeypatch.setattr(Hermitian, "fill", wrongly)
     with raises(RuntimeError, "failed its check"):
         dcgemm.herk(random((40, 20)), uplo="L", verify=True)
 

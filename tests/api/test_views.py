@@ -174,8 +174,8 @@ def test_a_dask_array_is_viewed_and_weighs():
     np.testing.assert_array_equal(np.asarray(view), complex_of(pairs)[1:])
     scaled = dcgemm.samples(pairs, "pairs").scale(da.from_array(weights))
     assert_product(dcgemm.gemm(scaled, np.ones(5, "float32")), complex_of(pairs), weights)
-    with raises(TypeError, "both Dask arrays"):
-        view.scale(da.from_array(weights))
+    both = view.scale(da.from_array(weights))
+    assert_product(dcgemm.gemm(both, np.ones(5, "float32")), complex_of(pairs)[1:], weights)
 
 
 def test_coordinates_follow_a_view():

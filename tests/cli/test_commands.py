@@ -184,7 +184,8 @@ def test_the_demo_checks_its_result(run, monkeypatch):
     assert status == 0
     assert "GFLOP/s" in out
     monkeypatch.setattr(
-        "dcgemm.algorithms.product.combine.scale", lambda values, factor: np.conjugate(values, out=values)
+        "dcgemm.algorithms.product.epilogues.scale.scale",
+        lambda values, factor: np.conjugate(values, out=values),
     )
     status, _, errors = run("demo --size 70")
     assert status == 1

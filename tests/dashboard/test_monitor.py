@@ -25,7 +25,6 @@ from dcgemm.dashboard.blocks import MOST_CELLS, State
 from dcgemm.dashboard.limit import find_limit
 from dcgemm.dashboard.state import JobState
 from dcgemm.dashboard.timeline import BINS, Timeline
-from dcgemm.runtime.dask.client import embedded_client
 from tests.mishaps import CHUNK, before_writes, cut_off
 from tests.oracle import raises, random, stored
 from tests.states import a_million_blocks
@@ -38,7 +37,6 @@ def report(tmp_path):
 
 @pytest.fixture
 def logged(caplog):
-    embedded_client(2)  # whose start turns down pytest's handler, along with Dask's
     caplog.set_level("DEBUG", "dcgemm")
     return caplog
 

@@ -98,7 +98,9 @@ def test_changing_an_operand_back_does_not_make_the_mixture_resumable(out):
 def test_a_result_in_memory_is_not_returned_if_an_operand_changed(tmp_path, monkeypatch):
     a = stored(tmp_path / "a", A, chunks=(4, 4))
     backdate(tmp_path / "a")
-    monkeypatch.setattr("dcgemm.algorithms.product.combine.scale", lambda *_: a.__setitem__(..., CHANGED))
+    monkeypatch.setattr(
+        "dcgemm.algorithms.product.epilogues.scale.scale", lambda *_: a.__setitem__(..., CHANGED)
+    )
     with raises(RuntimeError, "changed during"):
         dcgemm.gemm(a, B)
 

@@ -335,7 +335,7 @@ def spoil_one_element(values, factor):
 
 def test_a_result_that_fails_its_check_does_not_open_and_is_computed_again(out, monkeypatch):
     with monkeypatch.context() as faulty:
-        faulty.setattr("dcgemm.algorithms.product.combine.scale", spoil_one_element)
+        faulty.setattr("dcgemm.algorithms.product.epilogues.scale.scale", spoil_one_element)
         with raises(RuntimeError, "failed its check"):
             dcgemm.gemm(A, B, out, chunks=4, verify=True)
     assert_does_not_open(out)
@@ -344,7 +344,7 @@ def test_a_result_that_fails_its_check_does_not_open_and_is_computed_again(out, 
 
 def test_a_resume_checks_what_the_earlier_run_computed(job, out, monkeypatch):
     with monkeypatch.context() as faulty, cut_off(after=1):
-        faulty.setattr("dcgemm.algorithms.product.combine.scale", spoil_one_element)
+        faulty.setattr("dcgemm.algorithms.product.epilogues.scale.scale", spoil_one_element)
         job.gemm(out)
     with raises(RuntimeError, "failed its check"):
         job.gemm(out, verify=True, memory="64MiB")
@@ -362,7 +362,7 @@ def test_a_verified_result_says_so_and_is_not_checked_twice(out):
 def test_a_result_that_was_finished_unchecked_is_checked_when_that_is_asked(tmp_path, monkeypatch):
     dcgemm.gemm(A, B, tmp_path / "right")
     with monkeypatch.context() as faulty:
-        faulty.setattr("dcgemm.algorithms.product.combine.scale", spoil_one_element)
+        faulty.setattr("dcgemm.algorithms.product.epilogues.scale.scale", spoil_one_element)
         dcgemm.gemm(A, B, tmp_path / "wrong")
     assert dcgemm.gemm(A, B, tmp_path / "right", verify=True).report.verification["ok"]
     with raises(RuntimeError, "fails its check"):

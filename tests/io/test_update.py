@@ -251,7 +251,7 @@ def test_a_named_update_from_a_dask_array_is_applied_once(out):
 
 def test_an_update_that_fails_its_check_leaves_the_old_values(out, monkeypatch):
     with monkeypatch.context() as faulty:
-        faulty.setattr("dcgemm.algorithms.product.combine.add_scaled", lambda *_: None)
+        faulty.setattr("dcgemm.algorithms.product.epilogues.scale.add_scaled", lambda *_: None)
         with raises(RuntimeError, "failed its check"):
             update(out, verify=True)
     assert_same_bits(values_at(out), C)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dcgemm
-from dcgemm.algorithms.product.stage import Multiplying
+from dcgemm.algorithms.product.stage import ProductStage
 from dcgemm.runtime.memory import Footprint
 from dcgemm.runtime.stage import Needs, Stage
 from tests.clusters import wait_until
@@ -35,32 +35,32 @@ def test_other_jobs_leave_room_for_what_an_operator_keeps(operator):
 
 
 def test_an_operators_products_share_one_record_of_who_did_what(operator, monkeypatch):
-    known, take = [], Multiplying.take
+    known, take = [], ProductStage.take
 
-    def noting(phase, worker):
-        known.append(list(phase.homes.values()) == [worker])
-        return take(phase, worker)
+    def noting(stage, worker):
+        known.append(list(stage.affinity.values()) == [worker])
+        return take(stage, worker)
 
-    monkeypatch.setattr(Multiplying, "take", noting)
+    monkeypatch.setattr(ProductStage, "take", noting)
     made = operator()
     made @ (made @ np.ones(8))
     assert known == [False, True]
 
 
 class Numbers(Stage):
-    builder = receive = None
+    builder = receive = share_of = None
 
-    def __init__(self, homes):
-        super().__init__(None, Needs(Footprint(0, 0, 0), {}, 1), iter(range(1, 7)))
-        self.homes = homes
+    def __init__(self, affinity):
+        super().__init__("count", None, Needs(Footprint(0, 0, 0), {}, 1), range(1, 7), planned=True)
+        self.affinity = affinity
 
 
 def test_work_goes_back_to_its_worker_unless_another_would_stand_idle():
-    homes = {}
+    affinity = {}
 
     def dealt(workers):
-        phase = Numbers(homes)
-        return Counter((worker, phase.take(worker)) for worker in workers)
+        stage = Numbers(affinity)
+        return Counter((worker, stage.take(worker)) for worker in workers)
 
     first = dealt("xyxxyy")
     assert dealt("yyyxxx") == first

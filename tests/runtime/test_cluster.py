@@ -26,8 +26,7 @@ from distributed.comm import tcp
 from zarr.storage import LocalStore, WrapperStore
 
 import dcgemm
-from dcgemm.runtime.dask.health import Roster
-from dcgemm.runtime.dask.survey import wait_for_offers
+from dcgemm.runtime.dask.cluster import DaskCluster
 from tests.clusters import holds_nothing, started, wait_until
 from tests.oracle import assert_product, raises, random, stored
 
@@ -282,8 +281,8 @@ def test_a_job_waits_for_the_memory_that_another_holds(single, tmp_path):
             try:
                 wait_until(lambda: second.processes("looked") - {os.getpid()})
                 time.sleep(1.5)  # its chance to start too soon
-                [offer] = wait_for_offers(Roster(single), (), 10)
-                assert offer.capacity / 2 < offer.reserved <= offer.capacity
+                [worker] = DaskCluster(single).wait_for_workers((), 10)
+                assert worker.capacity / 2 < worker.reserved <= worker.capacity
                 assert not second.processes("read")
             finally:
                 first.open_up()

@@ -1,5 +1,6 @@
 """What all workflows promise: they resume, keep to their memory, and lose nothing to a mistake."""
 
+import functools
 import gc
 import json
 import os
@@ -15,9 +16,17 @@ import zarr
 
 import dcgemm
 from dcgemm.cli.main import main
-from dcgemm.workflows import beamform, coils, correlate, image, named, steps
-from tests.mishaps import assert_does_not_open, before_writes, cut_off
-from tests.oracle import raises, snapshot
+from dcgemm.workflows import beamform, coils, correlate, image
+from tests.mishaps import (
+    Hold,
+    assert_does_not_open,
+    assert_same_bits,
+    before_writes,
+    cut_off,
+    held_process,
+    kill_points,
+)
+from tests.oracle import raises, snapshot, stored
 from tests.signals import ANTENNAS, CHANNELS, POSITIONS, TIMES, assert_close, noise, pairs
 
 STORED, X = pairs(TIMES, ANTENNAS, CHANNELS)
@@ -31,10 +40,9 @@ def voltages(tmp_path):
 
 
 def test_a_workflow_resumes_within_a_step_and_then_returns_at_once(voltages, out, monkeypatch):
-    monkeypatch.setattr(named, "BLOCK_BYTES", 1300)  # so each integration is a block
-    monkeypatch.setattr(steps, "_NOTE_SECONDS", 0)
-    call = {"mvdr": True, "integrate": 20, **BEAMS}
-    with cut_off("/coefficients/c/3/"):
+    monkeypatch.setattr("dcgemm.algorithms.blockwise._CHUNK_BYTES", 1300)  # so each integration is a chunk
+    call = {"mvdr": True, "integrate": 20, "threads": 1, **BEAMS}
+    with cut_off("/coefficients/c/[34]/"):
         beamform.run(voltages, out, **call)
     assert_does_not_open(out / "coefficients")
 
@@ -63,9 +71,9 @@ def test_another_call_needs_overwrite_which_spares_what_is_not_ours(voltages, ou
         correlate.run(voltages, out, integrate=50, exclude=0)
     with raises(FileExistsError, "never replaced"):
         beamform.run(voltages, out, overwrite=True, **BEAMS)
-    for inside in (out / "vis", dcgemm.open(out / "vis")[0]):
+    for inside in (out / "vis", dcgemm.open(out / "vis")[:1]):
         with raises(ValueError, "overlaps voltages"):
-            correlate.run(inside, out, overwrite=True)
+            correlate.run(inside, out, axes="time,channel,antenna,range", overwrite=True)
     with raises(ValueError, "memory"):
         correlate.run(voltages, out, overwrite=True, memory=1000)
     assert snapshot(out) == before
@@ -79,6 +87,58 @@ def test_an_input_that_changes_between_steps_leaves_no_finished_result(voltages,
         correlate.run(voltages, out)
     with raises(FileExistsError, "voltages has changed"):
         correlate.run(voltages, out)
+
+
+def test_flags_that_change_after_the_first_product_give_no_visibilities(voltages, out, tmp_path):
+    flags = stored(tmp_path / "flags", np.zeros(TIMES, bool), dimension_names=["time"])
+
+    def rewrite(_):
+        flags[: TIMES // 2] = True
+
+    with before_writes("/work/weight/zarr.json", rewrite), raises(RuntimeError, "changed during the run"):
+        correlate.run(voltages, out, flags=flags)
+    assert sorted(path.name for path in out.rglob("*") if path.is_file()) == ["zarr.json"]
+
+
+def test_of_two_processes_with_one_output_one_is_refused(voltages, out, tmp_path):
+    command = ["workflow", "correlate", voltages, "--out", out, "--integrate", "50"]
+    with held_process(hold := Hold(tmp_path / "signals", "/start/c/"), command) as first:
+        with raises(FileExistsError, "another run"):
+            correlate.run(voltages, out, integrate=25, overwrite=True)
+        hold.open_up()
+        assert first.wait() == 0
+    assert zarr.open_array(out / "vis").shape[0] == 2
+
+
+def test_an_unfinished_group_is_refused_as_an_input(voltages, out):
+    with cut_off("/frequency/c/"):
+        correlate.run(voltages, out, frequency=150e6, channel_width=1e6)
+    for given in (out, zarr.open_group(out, mode="r")):
+        with raises(ValueError, "never finished"):
+            image.run(given, positions=POSITIONS, frequency=150e6, channel_width=1e6)
+
+
+def test_a_workflow_carries_on_from_wherever_it_is_killed(voltages, tmp_path):
+    out = tmp_path / "results" / "out.zarr"
+    call = functools.partial(correlate.run, voltages, out, integrate=50, exclude=1, threads=1)
+    expected = correlate.run(voltages, integrate=50, exclude=1, threads=1)["vis"][...]
+    out.parent.mkdir()
+    for _ in kill_points(out.parent, call):
+        assert_same_bits(call()["vis"][...], expected)
+        assert sorted(path.name for path in out.iterdir()) == ["start", "vis", "weight", "zarr.json"]
+
+
+def test_what_zarr_leaves_when_it_is_killed_at_its_first_write_is_passed_over(voltages, out):
+    out.mkdir()
+    (out / f"zarr.{32 * 'a'}.partial").touch()
+    correlate.run(voltages, out)
+    assert not list(out.glob("*.partial"))
+
+
+def test_a_workflow_writes_zarr_v3_whatever_the_default(voltages, out):
+    with zarr.config.set({"default_zarr_format": 2}):
+        outcome = correlate.run(voltages, out, exclude=0)
+    assert outcome.group.metadata.zarr_format == outcome["vis"].metadata.zarr_format == 3
 
 
 @pytest.mark.parametrize("foreign", ["notes.txt", "zarr.json", ""])

@@ -1,15 +1,29 @@
-"""What every product does on the path of `lifecycle.py`."""
+"""The dense product as an operation: chooses its device and back end, plans it, and runs its stage."""
 
+import contextlib
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
 
-from dcgemm.algorithms.product.context import Factor, ProductContext
+from dask.utils import format_bytes
+
+from dcgemm.algorithms.product.graph import ProductBuilder
+from dcgemm.algorithms.product.hemv import HemvBuilder
+from dcgemm.algorithms.product.plan.hemv import HemvPlan, plan_hemv
+from dcgemm.algorithms.product.plan.planner import ProductPlan, plan_product
 from dcgemm.algorithms.product.plan.remainder import Remainder
-from dcgemm.algorithms.product.planning import Planned, plan_product, warn_of_rereading
+from dcgemm.algorithms.product.plan.traffic import least_read
+from dcgemm.algorithms.product.spec import Factor, ProductSpec
+from dcgemm.algorithms.product.stage import ProductStage
 from dcgemm.algorithms.product.statement import Product
-from dcgemm.algorithms.verify.verdict import REDUCED_IS_UNCHECKED, Verdict, verify_product
-from dcgemm.api.result import Result
+from dcgemm.algorithms.verify.check import ProductCheck
+from dcgemm.backends.protocol import Hemv
+from dcgemm.backends.registry import offers
+from dcgemm.core.layout import Layout
 from dcgemm.core.options import Options
-from dcgemm.core.region import shape_of, whole
+from dcgemm.core.region import Shape
+from dcgemm.core.resources import Resources
 from dcgemm.errors import InputValueError
 from dcgemm.io.labels import MATRIX_AXES, coordinates, name_axes
 from dcgemm.io.outputs.destination import in_place, refuse_overlap
@@ -17,65 +31,103 @@ from dcgemm.io.outputs.protocol import Contents, Output, Run
 from dcgemm.io.sink import AxesSink
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import viewed_region
-from dcgemm.runtime.dask.survey import WorkerInfo
 from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
-from dcgemm.runtime.operation import LookForGpus, Operation
-from dcgemm.runtime.progress import progress_bar
-from dcgemm.runtime.report import Tally
+from dcgemm.runtime.operation import Operation, Verification
+from dcgemm.runtime.workers.info import WorkerInfo, Workers
+
+_WORTH_WAKING_A_GPU = 0.25  # seconds on the cores: the first job on a GPU waits a second or two for CUDA
+_CLEAR_GAIN = 1.1
+_SERIES_IS_UNCHECKED = (
+    "verify checks only what is linear in its operands, which a series is not. Leave it out"
+)
 
 
-def run_product(product: Product, output: Output, options: Options, tally: Tally) -> Result:
-    return Multiplication(product, output, options).run(tally)
-
-
-class Multiplication(Operation[Planned]):
+class Multiplication(Operation[ProductPlan]):
     def __init__(self, product: Product, output: Output, options: Options) -> None:
         output = clear_of_operands(product, output, options)
         parameters = product.parameters | {"dtype": product.dtype.name, "method": options.method}
         if options.precision == "fast":
             parameters["precision"] = "fast"
-        if product.reduction and options.verify:
-            raise InputValueError(REDUCED_IS_UNCHECKED)
-        contents = contents_of(product, output, options)
-        super().__init__(product.inputs, product.read, parameters, contents, output, options)
+        super().__init__(
+            product.inputs, product.read, parameters, contents_of(product, output, options), output, options
+        )
         self.product = product
+        self.unverifiable = _SERIES_IS_UNCHECKED if product.expansions else product.epilogue.unverifiable
 
-    def choose(self, offers: Sequence[WorkerInfo], look_for_gpus: LookForGpus | None) -> Planned:
-        return plan_product(self.product, self.output, self.contents, offers, self.options, look_for_gpus)
+    def plan(self, workers: Workers) -> ProductPlan:
+        """Plan for the device that the options name, or for the faster by the cost model."""
+        device = self.options.device if workers.look_for_gpus else "cpu"
+        if device == "cuda":
+            return self._plan_on_gpus(workers.with_gpus())
+        best = self._plan_on("cpu", workers.infos, workers.resources)
+        if device == "auto" and best.cost.seconds() > _WORTH_WAKING_A_GPU:
+            with contextlib.suppress(InputValueError):  # there is none, or a budget is too small for it
+                other = self._plan_on_gpus(workers.with_gpus())
+                if other.seconds * _CLEAR_GAIN < best.seconds:
+                    return other
+        return best
 
-    def compute(self, choice: Planned, run: Run, executor: Executor) -> None:
-        product, plan, all_of_k = self.product, choice.plan, range(self.product.depth)
-        warn_of_rereading(plan)
-        columns = product.reduction.columns if product.reduction else lambda region: region
+    def compute(self, plan: ProductPlan, run: Run, executor: Executor) -> None:
+        product, all_of_k = self.product, range(self.product.depth)
+        _warn_of_rereading(plan)
         kept = {
-            columns(viewed_region(unit, product.out_axes)): tuple(span or all_of_k for span in partials)
-            for unit, partials in run.kept(executor.each).items()
+            product.epilogue.product_region(viewed_region(unit, product.out_axes)): tuple(
+                k or all_of_k for k in sums
+            )
+            for unit, sums in run.kept(executor.map).items()
         }
         remainder = Remainder(plan, kept)
         executor.emit(Resumed(float(remainder.share_done), remainder.flops_done, remainder.kept))
-        job = ProductContext(
-            product.dtype,
-            choice.backend,
+        spec = ProductSpec(
+            self.contents.dtype,
+            plan.backend,
             tuple(Factor(*factor.for_pads) for factor in product.factors),
             Factor(product.addend.source) if product.addend else None,
             AxesSink(run.sink, product.out_axes),
-            abs(product.alpha) ** 2 if product.reduction else product.alpha,
+            product.alpha,
             product.beta,
-            product.uplo,
-            product.reduction,
+            product.structure,
         )
-        with progress_bar(plan.problem.flops, remainder.flops_done, executor.options.progress) as bar:
-            executor.listeners.append(bar)
-            executor.run(choice.phase(plan, job, remainder.shares(), remainder.stored(), executor.emit))
-            executor.listeners.remove(bar)
+        executor.run(
+            ProductStage(plan, spec, remainder, HemvBuilder if isinstance(plan, HemvPlan) else ProductBuilder)
+        )
 
-    def verify(self, choice: Planned | None, result: Source, executor: Executor) -> Verdict:
-        held, on_gpu = (choice.plan.held, choice.plan.device == "cuda") if choice else (0, False)
-        return verify_product(self.product, result, executor, held=held, on_gpu=on_gpu)
+    def verification(self, plan: ProductPlan | None, result: Source) -> Verification:
+        device, held = (plan.device, plan.held) if plan else (None, 0)
+        return ProductCheck(self.product, result, self.options, device, held)
+
+    def _plan_on_gpus(self, workers: Workers) -> ProductPlan:
+        """Plan for the workers that have a GPU. The others stay idle."""
+        if not (able := [info for info in workers.infos if info.gpu]):
+            first = workers.infos[0]
+            raise InputValueError(
+                f'device="cuda", but no worker has a usable GPU. In {first.name}, {first.no_gpu}'
+            )
+        return self._plan_on("cuda", able, workers.gpu_resources)
+
+    def _plan_on(self, device: str, infos: Sequence[WorkerInfo], resources: Resources) -> ProductPlan:
+        """Plan with each back end that the registry offers, and take the quickest."""
+        product, problem, request = self.product, self.product.problem, self.product.request(self.options)
+        held, hardware = self.held_bytes(resources), [info.hardware for info in infos]
+        plans: list[ProductPlan] = []
+        if product.factors and (triangle := product.triangle):
+            for backend, needed in offers(replace(request, triangle=triangle), device, hardware):
+                if one_pass := plan_hemv(
+                    problem, triangle, self._out, cast(Hemv[Any, Any], backend), resources, held
+                ):
+                    plans.append(replace(one_pass, hardware=needed))
+        for backend, needed in () if plans else offers(request, device, hardware):
+            plans.append(replace(plan_product(problem, self._out, backend, resources, held), hardware=needed))
+        best = min(plans, key=lambda plan: plan.cost.seconds())
+        return replace(best, chunks=product.stored(best.chunks))
+
+    def _out(self, chunks: Shape) -> Layout:
+        return self.output.layout(self.contents, self.product.stored(chunks)).viewed(self.product.out_axes)
 
 
 def clear_of_operands(product: Product, output: Output, options: Options) -> Output:
+    """Refuse an output that overlaps an operand, unless it is `c` itself: that is an update in place."""
     others = product.inputs
     if product.c and not product.c.steps and output.location and product.c.place == str(output.location):
         output, others = in_place(output, bool(product.beta), options), [product.a, product.b]
@@ -87,7 +139,14 @@ def contents_of(product: Product, output: Output, options: Options) -> Contents:
     unnamed = (*(f"batch_{axis}" for axis in range(len(product.shape) - 2)), *MATRIX_AXES)
     labels = product.stored(product.labels)
     dims = name_axes(labels, [output.axis_prefix + name for name in product.stored(unnamed)], options.dims)
-    shape, dtype = product.shape, product.dtype
-    if reduction := product.reduction:
-        shape, dtype = shape_of(reduction.groups(whole(shape))), reduction.result_type(dtype)
+    shape, dtype = product.epilogue.result(product.shape, product.dtype)
     return Contents(product.stored(shape), dtype, dims, coordinates(labels, dims), depth=product.depth)
+
+
+def _warn_of_rereading(plan: ProductPlan) -> None:
+    read, least = plan.cost.bytes_read, least_read(plan.problem, plan.resources.buffer_memory)
+    if read > max(8 * least, 16 << 30):
+        logging.getLogger("dcgemm").warning(
+            f"This product will decode {format_bytes(read)}, {read // least} times what it must, because its "
+            "operands' chunks do not suit its budget. Squarer chunks or more memory would make it faster"
+        )

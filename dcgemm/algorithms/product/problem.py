@@ -1,13 +1,13 @@
 """A product, stated by its sizes alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from dcgemm.algorithms.product.epilogues.protocol import Epilogue
+from dcgemm.algorithms.product.structure import Structure
 from dcgemm.backends.model import Side
 from dcgemm.core.arrays import DType, flops_per_term
-from dcgemm.core.diagonal import lower_count
 from dcgemm.core.layout import Layout
-from dcgemm.core.reduction import Reduction
-from dcgemm.core.region import Region, Shape, size_of, whole
+from dcgemm.core.region import Region, Shape, whole
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class Problem:
     depth: int  # K; 0 when A and B are not read
     a: Layout  # (*batch, M, K)
     b: Layout  # (*batch, N, K)
+    epilogue: Epilogue
     c: Layout | None = None
-    hermitian: bool = False  # B is the conjugate of A, so only the lower triangle is computed
-    reduction: Reduction | None = None
+    structure: Structure = field(default_factory=Structure)
     terms: int = 1  # that each step of K stands for
 
     @property
@@ -34,8 +34,7 @@ class Problem:
         return self.step_flops * self.computed(whole(self.shape)) * self.depth
 
     def computed(self, region: Region) -> int:
-        """How many of a region's elements are."""
-        return size_of(region[:-2]) * lower_count(*region[-2:]) if self.hermitian else size_of(region)
+        return self.structure.computed(region)
 
     def operand(self, side: Side) -> Layout:
         return self.b if side else self.a

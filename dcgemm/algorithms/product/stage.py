@@ -1,84 +1,62 @@
-"""The phase that computes a planned product."""
+"""The stage that computes a planned product."""
 
-import math
-from collections.abc import Iterable
+from collections import Counter
 
-from dcgemm.algorithms.product.combine import fold_partials
-from dcgemm.algorithms.product.context import ProductContext
 from dcgemm.algorithms.product.folds import Fold, Folds
-from dcgemm.algorithms.product.graph import GraphBuilder
-from dcgemm.algorithms.product.plan.assignment import Share
-from dcgemm.algorithms.product.plan.memory import PRODUCTS_QUEUED, STEPS_IN_FLIGHT, chains
+from dcgemm.algorithms.product.graph import ProductBuilder
 from dcgemm.algorithms.product.plan.planner import ProductPlan
+from dcgemm.algorithms.product.plan.remainder import Remainder
+from dcgemm.algorithms.product.spec import ProductSpec
+from dcgemm.algorithms.product.sums import fold_partials
 from dcgemm.core.region import index, within
 from dcgemm.io.context import IOContext
-from dcgemm.runtime.chunk_cache import homes_of
-from dcgemm.runtime.events import Counted, Listener
-from dcgemm.runtime.stage import Needs, Receipt, Stage
+from dcgemm.runtime.plan import Share
+from dcgemm.runtime.stage import Receipt, Stage
+from dcgemm.runtime.workers.chunk_cache import affinity_of
 
 
-class Multiplying(Stage[Share | Fold]):
-    """`stored` are the shares whose partial sums an earlier run has left."""
+class ProductStage(Stage[Share | Fold]):
+    """Its work is the shares that earlier runs have left, and the folds of their partial sums."""
 
-    job: ProductContext
+    spec: ProductSpec
 
     def __init__(
-        self,
-        plan: ProductPlan,
-        job: ProductContext,
-        shares: Iterable[Share],
-        stored: Iterable[Share],
-        emit: Listener,
+        self, plan: ProductPlan, spec: ProductSpec, remainder: Remainder, builder: type[ProductBuilder]
     ) -> None:
-        super().__init__(job, self._needs_of(plan, job), iter(shares))
-        self._plan, self._emit, self._folds = plan, emit, Folds(plan.problem.depth)
-        self.homes = homes_of(job.factors[0].source) if job.factors else None
-        for share in stored:
-            self._follow_up(share)
+        super().__init__("multiply", spec, plan.needs, remainder.shares(), planned=True)
+        self._plan, self._builder, self._folds = plan, builder, Folds(plan.problem.depth)
+        self.affinity = affinity_of(spec.factors[0].source) if spec.factors else None
+        for share in remainder.stored():
+            self._follow_up(share, IOContext())
 
-    def _needs_of(self, plan: ProductPlan, job: ProductContext) -> Needs:
-        gpu = getattr(job.backend, "gpu", None)
-        contexts = {"pad": plan.tiling.readers, "combine": plan.tiling.writers}
-        return Needs(
-            plan.memory,
-            contexts | ({"product": PRODUCTS_QUEUED} if gpu else {}),
-            in_hand=2 * STEPS_IN_FLIGHT,
-            products=STEPS_IN_FLIGHT * chains(plan.tiling),
-            # Dask asks for no more threads than tasks.
-            demand=math.ceil(2 * plan.cost.work) + plan.cost.shares if plan.resources.remote else 0,
-            gpu=gpu,
-            space=job.backend.space,
-        )
+    def builder(self, local: bool) -> ProductBuilder:
+        return self._builder(self._plan, self.spec, local)
 
-    def builder(self, local: bool) -> GraphBuilder:
-        return GraphBuilder(self._plan, self.job, local)
+    def share_of(self, work: Share | Fold) -> Share | None:
+        return work if isinstance(work, Share) else None
 
-    def receive(self, work: Share | Fold, receipt: Receipt) -> None:
+    def receive(self, work: Share | Fold, receipt: Receipt) -> Counter[str]:
         context = IOContext(counts=receipt.counts)
         for region, partial, values in receipt.value or ():
-            for unit, target in self.job.sink.filling(region, partial, context):
+            for unit, target in self.spec.sink.filling(region, partial, context):
                 target[...] = values[index(within(unit, region))]
-        self._emit(Counted(context.counts))
+        return context.counts
 
-    def finish(self, work: Share | Fold) -> None:
-        super().finish(work)
-        self._follow_up(work)
+    def finish(self, work: Share | Fold) -> Counter[str]:
+        context = IOContext(counts=super().finish(work))
+        self._follow_up(work, context)
+        return context.counts
 
-    def _follow_up(self, work: Share | Fold) -> None:
+    def _follow_up(self, work: Share | Fold, context: IOContext) -> None:
+        """Fold a patch's partial sums as soon as some can be."""
         if isinstance(work, Share):
             fold = self._folds.after_share(work.patch, work.depth)
         else:
-            self.job.sink.discard(list(self._plan.combine_regions(work.patch)), work.partials)
+            self.spec.sink.discard(list(self._plan.combine_regions(work.patch)), work.partials)
             fold = self._folds.after_fold(work)
-        if fold and self._plan.out.resident:
-            self._fold_here(fold)
+        if fold and self._plan.out.resident:  # partial sums in the caller's memory are not sent out again
+            for region in self._plan.combine_regions(fold.patch):
+                fold_partials(self.spec.sink, region, fold.partials, fold.into, context)
+            self._follow_up(fold, context)
         elif fold:
             self._urgent.append(fold)
-
-    def _fold_here(self, fold: Fold) -> None:
-        """Partial sums in the caller's memory are not sent out again."""
-        context = IOContext()
-        for region in self._plan.combine_regions(fold.patch):
-            fold_partials(self.job.sink, region, fold.partials, fold.into, context)
-        self._emit(Counted(context.counts))
-        self._follow_up(fold)

@@ -1,13 +1,17 @@
 """A product as an operation states it: checked, with its operands open."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from dcgemm.algorithms.product.epilogues.protocol import Epilogue
+from dcgemm.algorithms.product.epilogues.scale import Scale
 from dcgemm.algorithms.product.problem import Problem
+from dcgemm.algorithms.product.structure import Structure
+from dcgemm.backends.provider import Request, Triangle
 from dcgemm.backends.series.expansions import Expansions
 from dcgemm.core.arrays import DType
 from dcgemm.core.layout import Axes
-from dcgemm.core.reduction import Reduction
+from dcgemm.core.options import Options
 from dcgemm.core.region import Shape
 from dcgemm.io.labels import Labels
 from dcgemm.io.operand import Operand
@@ -28,9 +32,10 @@ class Product:
     labels: Labels  # of those axes
     out_axes: Axes  # None for an M or N that the result lacks, because an operand is a vector
     parameters: dict[str, Any]  # as JSON
-    uplo: str | None = None  # if B is Aᴴ: the triangle that is written, "L" or "U", or "full"
-    reduction: Reduction | None = None
-    expansions: Expansions | None = None  # if it is a series, as `kernels/series.py` states one
+    structure: Structure = field(default_factory=Structure)
+    epilogue: Epilogue = field(default_factory=Scale)
+    expansions: Expansions | None = None  # if it is a series, as `backends/series/backend.py` states one
+    triangle: Triangle | None = None  # if a factor is the mirrored view of one
 
     @property
     def inputs(self) -> list[Operand]:
@@ -58,11 +63,21 @@ class Product:
         addend = self.addend.source.layout if self.addend else None
         a, b = (factor.for_pads[0].layout for factor in (self.a, self.b))
         terms = self.expansions.terms if self.expansions else 1
-        return Problem(
-            self.dtype, self.shape, self.depth, a, b, addend, bool(self.uplo), self.reduction, terms
+        return Problem(self.dtype, self.shape, self.depth, a, b, self.epilogue, addend, self.structure, terms)
+
+    def request(self, options: Options) -> Request:
+        """Say what it asks of a back end."""
+        given = [factor.for_pads[0] for factor in self.factors]
+        # Samples that a view has widened, to weigh them, come in chunks too large to pack for both sides.
+        bulky = self.structure.shares_pads(0, 0) and any(0 < x.layout.stored_ratio < 1 for x in given)
+        types, fast = tuple(x.dtype for x in given), options.precision == "fast"
+        request = Request(
+            self.dtype, self.shape, self.depth, types, options.method, fast, bulky, expansions=self.expansions
         )
+        return self.epilogue.request(request)
 
     def stored(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Keep the items for those axes that the result has."""
         return stored_region(per_axis, self.out_axes)
 
 

@@ -1,35 +1,38 @@
-"""The tasks that read and multiply. None changes its inputs, so any may run twice."""
+"""The pad, product and fold tasks; each epilogue has its own combine. None changes its inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dcgemm.algorithms.product.context import ProductContext
+from dcgemm.algorithms.product.spec import ProductSpec
+from dcgemm.algorithms.product.sums import fold_partials
 from dcgemm.backends.model import Side
 from dcgemm.backends.protocol import Buffer, PackedBuffer
 from dcgemm.core.arrays import Array, Piece
 from dcgemm.core.region import Region, shape_of, whole, within
 from dcgemm.io.context import IOContext
-from dcgemm.runtime.workspace import Workspace
+from dcgemm.io.sink import Partial
+from dcgemm.runtime.stage import Receipt
+from dcgemm.runtime.workers.workspace import Workspace
 
 Pad = tuple[PackedBuffer, ...]
 """A block packed for one side; or for A and then B, where B is the conjugate of A."""
 
 
 def pad(
-    workspace: Workspace[ProductContext],
+    workspace: Workspace[ProductSpec],
     side: Side | None,
     region: Region,
     first_use: bool,
     sent: Array | None = None,
 ) -> Pad:
     """Read and pack a (*batch, M or N, K) block of A or B. With no side, it serves both."""
-    backend, operand, shape = workspace.job.backend, workspace.job.factors[side or Side.A], shape_of(region)
+    backend, operand, shape = workspace.spec.backend, workspace.spec.factors[side or Side.A], shape_of(region)
 
     def pieces(context: IOContext) -> Iterator[Piece]:
         assert operand.source
         for part, values in operand.source.read(region, context):
-            workspace.stop_if_closed()
+            context.check_cancelled()
             yield within(part, region), values
 
     with workspace.moving("pad") as context, np.errstate(all="ignore"):
@@ -42,7 +45,7 @@ def pad(
 
 
 def product(
-    workspace: Workspace[ProductContext],
+    workspace: Workspace[ProductSpec],
     a: Pad,
     a_part: Region,
     b: Pad,
@@ -50,11 +53,20 @@ def product(
     total: Buffer | None,
     diagonal: int | None,
 ) -> Buffer:
-    """total + A·B for one block."""
+    """Compute total + A·B for one block, in a new buffer."""
     factors = a[0].part(a_part), b[-1].part(b_part)
     with workspace.multiplying() as counts:
-        result: Buffer = workspace.job.backend.multiply(
+        result: Buffer = workspace.spec.backend.multiply(
             *factors, total, workspace.pool.allocate, workspace.cancellation, counts, diagonal=diagonal
         )
-    workspace.stop_if_closed()
+    workspace.cancellation.check()
     return result
+
+
+def fold(
+    workspace: Workspace[ProductSpec], region: Region, partials: Sequence[range], into: Partial
+) -> Receipt:
+    """Add up stored partial sums, into a longer one or into the result."""
+    with workspace.moving("combine") as context:
+        fold_partials(workspace.spec.sink, region, partials, into, context)
+    return Receipt(workspace.take_counts())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, Shape, ceil_div, cells, leading, round_up, whole
 from dcgemm.core.resources import Resources
-from dcgemm.runtime.memory import Footprint
+from dcgemm.runtime.memory import peak_memory, tasks_allowed
 
 _BLOCK_SECONDS = 3e-4  # for its record in the journal, and the Python around it
 _COPY_SECONDS, _CACHE = 0.15e-9, 16 << 20  # a byte; twice that through a block far larger than the cache
@@ -44,11 +44,11 @@ class Pass:
 
     @functools.cached_property
     def at_once(self) -> int:
-        """Tasks on each worker."""
-        return sum(self.memory(n + 1) <= self.resources.memory for n in range(max(self.resources.slots)))
+        """The tasks that run at once on each worker."""
+        return tasks_allowed(self.resources.memory, self.scratch, max(self.resources.slots))
 
     def memory(self, tasks: int) -> int:
-        return Footprint(0, 0, tasks * self.scratch).total
+        return peak_memory(tasks, self.scratch)
 
     def moved(self, layout: Layout) -> int:
         """Bytes of the source or the sink."""
@@ -86,8 +86,10 @@ class Pass:
         """What each task is to copy, if these write units are stored already."""
         for region in cells(whole(self.sink.shape), self.task):
             if kept and any(unit in kept for unit in cells(region, self.unit)):
-                blocks = cells(region, self.block)
-                yield from (b for b in blocks if not all(unit in kept for unit in cells(b, self.unit)))
+                for block in cells(region, self.block):
+                    units = list(cells(block, self.unit))
+                    left = [unit for unit in units if unit not in kept]
+                    yield from [block] if len(left) == len(units) else left
             else:
                 yield region
 

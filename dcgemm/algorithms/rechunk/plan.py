@@ -1,7 +1,7 @@
-"""Plans a transposition. Once the source is viewed in the result's order of axes, it is a change of chunks.
+"""Plans a copy into other chunks. A transposition is one, once its source is viewed in the result's order.
 
-If no block that fits covers the source's chunks, a pass reads them again and again. It may then be cheaper
-to go through stages, whose chunks lead by equal ratios from the source's to the result's.
+If no block that fits covers the source's chunks, a pass reads them again and again. It may then be cheaper to
+go through intermediate arrays, whose chunks lead by equal ratios from the source's to the result's.
 """
 
 import itertools
@@ -14,29 +14,38 @@ from dask.utils import format_bytes, format_time
 
 from dcgemm.algorithms.rechunk.passes import CLEAR_GAIN, Pass, best_pass, cell_count, in_runs, smallest_pass
 from dcgemm.core.chunks import choose_chunks
-from dcgemm.core.display import PrintedPlan
 from dcgemm.core.layout import Layout
 from dcgemm.core.limits import MOST_OUTPUT_CHUNKS
 from dcgemm.core.region import Shape
 from dcgemm.core.resources import Resources
-from dcgemm.runtime.memory import budget_error
+from dcgemm.errors import OverBudgetError
+from dcgemm.runtime.memory import largest_need
+from dcgemm.runtime.plan import BlockGrid, Plan, by
 
 _AMPLE = 192 << 20  # more memory gives no larger chunks
 _MOST_PASSES = 4
-_STAGE_SCALES = 1, 0.8, 0.6, 0.4, 0.25, 0.12, 0.06, 2, 4
+_SCALES = 1, 0.8, 0.6, 0.4, 0.25, 0.12, 0.06, 2, 4
 
 Intermediate = Callable[[Shape], tuple[Layout, Layout]]
-"""What it would be to write, and then to read, a stage in these chunks."""
+"""Says how an intermediate array in these chunks would be written, and how it would be read."""
 
 
 @dataclass(frozen=True, repr=False)
-class TranspositionPlan(PrintedPlan):
-    """It prints for people, and `to_dict()` is JSON. The fields are not public."""
-
+class TranspositionPlan(Plan):
     passes: tuple[Pass, ...]
     held: int  # bytes of a result that is kept in memory
 
-    flops, device, sums = 0, "cpu", "K"
+    chunks: Shape
+    flops, device = 0, "cpu"
+
+    @property
+    def amount(self) -> tuple[int, str]:
+        sink = self.passes[-1].sink
+        return len(self.passes) * math.prod(sink.shape) * sink.itemsize, "B"
+
+    def grid(self) -> BlockGrid:
+        last = self.passes[-1]
+        return BlockGrid.regular(last.sink.shape, last.task, len(self.passes))
 
     @property
     def blocks(self) -> int:
@@ -69,11 +78,11 @@ class TranspositionPlan(PrintedPlan):
     def _rows(self) -> dict[str, object]:
         d = self.to_dict()
         return {
-            "transpose": f"into {_by(d['shape']) or 'a scalar'}",
+            "transpose": f"into {by(*d['shape']) or 'a scalar'}",
             "workers": f"{d['workers']:,}, with {d['slots']:,} slots in all",
             **{
-                f"pass {number}": f"chunks of {_by(each.source.unit)} to {_by(each.sink.unit)}, "
-                f"in blocks of {_by(tuple(map(min, each.block, d['shape'])))}, {each.at_once} at once"
+                f"pass {number}": f"chunks of {by(*each.source.unit)} to {by(*each.sink.unit)}, "
+                f"in blocks of {by(*tuple(map(min, each.block, d['shape'])))}, {each.at_once} at once"
                 for number, each in enumerate(self.passes, 1)
             },
             "tasks": f"{d['tasks']:,}",
@@ -87,38 +96,38 @@ class TranspositionPlan(PrintedPlan):
 def plan_transposition(
     source: Layout,
     out: Callable[[Shape], Layout],
-    stage: Intermediate | None,
+    intermediate: Intermediate | None,
     resources: Resources,
     held: int,
-) -> tuple[TranspositionPlan, Shape]:
-    """A plan, and the chunks that it proposes for the output. `out` says what would come of a proposal."""
+) -> TranspositionPlan:
+    """Plan the quickest route. `out` gives the output's layout if these chunks are proposed for it."""
     budget, resources = resources.memory, replace(resources, memory=resources.memory - held)
     sinks: dict[Layout, Shape] = {}
     for chunks in _proposals(source, resources.memory):
         sinks.setdefault(in_runs(out(chunks)), chunks)
     least = min(smallest_pass(source, sink, resources).memory(1) for sink in sinks)
     if least > resources.memory:
-        raise budget_error(budget, least + held, _largest_need(source, [*sinks][-1], held))
+        raise OverBudgetError(budget, least + held, largest_need({"a": source, "out": [*sinks][-1]}, held))
 
-    best: tuple[TranspositionPlan, Shape] | None = None
+    best: TranspositionPlan | None = None
     for sink, chunks in sinks.items():
         # No pass is quicker than one between arrays that have the same chunks.
         floor = smallest_pass(
             replace(source, unit=sink.unit), sink, replace(resources, memory=1 << 60)
         ).seconds
-        for stages in range(_MOST_PASSES if stage else 1):
-            if best and best[0].seconds <= (stages + 1.2) * floor:
+        for intermediates in range(_MOST_PASSES if intermediate else 1):
+            if best and best.seconds <= (intermediates + 1.2) * floor:
                 break
-            for route in _routes(source, sink, stage, stages):
-                plan = TranspositionPlan(tuple(best_pass(*ends, resources) for ends in route), held)
-                if not best or plan.seconds * CLEAR_GAIN < best[0].seconds:
-                    best = plan, chunks
+            for route in _routes(source, sink, intermediate, intermediates):
+                plan = TranspositionPlan(tuple(best_pass(*ends, resources) for ends in route), held, chunks)
+                if not best or plan.seconds * CLEAR_GAIN < best.seconds:
+                    best = plan
     assert best
     return best
 
 
 def _proposals(source: Layout, memory: int) -> Iterator[Shape]:
-    """Chunks like a product's, which follow the source's if they nearly do. Smaller ones may save a stage."""
+    """Propose chunks like a product's, or the source's if those are near. Smaller ones may save a pass."""
     usual, smaller, least = (
         choose_chunks(source.shape, source.itemsize, room, source.unit)
         for room in (memory, min(memory, _AMPLE) // 4, 0)
@@ -129,9 +138,9 @@ def _proposals(source: Layout, memory: int) -> Iterator[Shape]:
 
 
 def _routes(
-    source: Layout, sink: Layout, stage: Intermediate | None, stages: int
+    source: Layout, sink: Layout, intermediate: Intermediate | None, intermediates: int
 ) -> Iterator[list[tuple[Layout, Layout]]]:
-    """The source and sink of each pass, for some ways through so many stages."""
+    """The source and sink of each pass, for some ways through so many intermediates."""
     ends = [(min(a, n), min(b, n)) for a, b, n in zip(source.unit, sink.unit, source.shape, strict=True)]
 
     def chunks(share: float, scale: float) -> Shape:
@@ -140,19 +149,8 @@ def _routes(
             min(max(a, b), min(a, b) * max(1, int(scale * a * (b / a) ** share / min(a, b)))) for a, b in ends
         )
 
-    shares = [(number + 1) / (stages + 1) for number in range(stages)]
-    for grids in dict.fromkeys(tuple(chunks(share, scale) for share in shares) for scale in _STAGE_SCALES):
+    shares = [(number + 1) / (intermediates + 1) for number in range(intermediates)]
+    for grids in dict.fromkeys(tuple(chunks(share, scale) for share in shares) for scale in _SCALES):
         if all(cell_count(source.shape, grid) <= MOST_OUTPUT_CHUNKS for grid in grids):
-            layouts = [source, *itertools.chain(*map(stage, grids) if stage else ()), sink]
+            layouts = [source, *itertools.chain(*map(intermediate, grids) if intermediate else ()), sink]
             yield list(zip(layouts[::2], layouts[1::2], strict=True))
-
-
-def _largest_need(source: Layout, sink: Layout, held: int) -> str:
-    name, layout = max(("a", source), ("out", sink), key=lambda named: named[1].scratch)
-    if held > layout.scratch:
-        return f"the result takes {format_bytes(held)} in memory (give `out` to store it instead)"
-    return f"{name} is stored in units of {format_bytes(layout.unit_bytes)}, which are handled whole"
-
-
-def _by(extents: Shape) -> str:
-    return " × ".join(f"{extent:,}" for extent in extents)

@@ -1,7 +1,4 @@
-"""The errand that makes one pass of a transposition."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""The task of one pass of a copy."""
 
 import numpy as np
 
@@ -14,51 +11,30 @@ from dcgemm.io.sink import Sink
 from dcgemm.io.source import Source
 
 
-@dataclass(frozen=True)
-class Transposing:
-    """The source is viewed in the sink's order of axes."""
-
-    source: Source
-    sink: Sink
-    plan: Pass
-    conjugate: bool
-
-    stream = "transpose"
-
-    @property
-    def scratch(self) -> int:
-        return self.plan.scratch
-
-    @property
-    def resident(self) -> bool:
-        return self.source.layout.resident or self.sink.layout.resident
-
-    def check(self) -> None:
-        self.source.check()
-        self.sink.check()
-
-    def __call__(self, item: Region, context: IOContext, stop_if_closed: Callable[[], None]) -> None:
-        for block in cells(item, self.plan.block):
-            self._copy(block, context, stop_if_closed)
-
-    def _copy(self, block: Region, context: IOContext, stop_if_closed: Callable[[], None]) -> None:
-        def read(gathered: Array | None) -> Array | None:
-            for part, values in self.source.read(block, context):
-                stop_if_closed()
-                if gathered is None:
-                    gathered = _ordered_like(values, block, values.dtype.newbyteorder("="), context)
-                copy_into(gathered[index(within(part, block))], values)
-            return gathered
-
-        gathered = read(None) if self.plan.gathered else None
-        for unit, target in self.sink.filling(block, None, context):
-            stop_if_closed()
+def copy_region(
+    source: Source, sink: Sink, plan: Pass, conjugate: bool, region: Region, context: IOContext
+) -> None:
+    """Copy a region block by block. The source is viewed in the sink's order of axes."""
+    for block in cells(region, plan.block):
+        gathered = _read(source, block, None, context) if plan.gathered else None
+        for unit, target in sink.filling(block, None, context):
+            context.check_cancelled()
             if gathered is None:
-                read(target)
+                _read(source, block, target, context)
             else:
                 copy_into(target, gathered[index(within(unit, block))])
-            if self.conjugate:
+            if conjugate:
                 np.conjugate(target, out=target)
+
+
+def _read(source: Source, block: Region, target: Array | None, context: IOContext) -> Array | None:
+    """Read a block into `target`, or else into a buffer."""
+    for part, values in source.read(block, context):
+        context.check_cancelled()
+        if target is None:
+            target = _ordered_like(values, block, values.dtype.newbyteorder("="), context)
+        copy_into(target[index(within(part, block))], values)
+    return target
 
 
 def _ordered_like(piece: Array, block: Region, dtype: DType, context: IOContext) -> Array:

@@ -12,7 +12,6 @@ from dcgemm.backends.cuda.kernels.transposition import on_device, transposed
 from dcgemm.core.arrays import Array
 from dcgemm.io.context import IOContext
 from dcgemm.io.formats.csr import Members
-from dcgemm.runtime.chore import Stop
 
 
 @dataclass(frozen=True)
@@ -23,10 +22,10 @@ class CountingSort:
     result: Members[Array]
     cursors: dict[range, Array]  # by part and column: first its count, and after the scan its first place
 
-    def count(self, part: range, context: IOContext, stop_if_closed: Stop) -> None:
+    def count(self, part: range, context: IOContext) -> None:
         counts = np.zeros(self.entries.matrix.shape[1], self.result.indptr.dtype)
         for columns in self.entries.columns(part, context):
-            stop_if_closed()
+            context.check_cancelled()
             count(columns, counts)
         self.cursors.setdefault(part, counts)  # a task that was run twice may end after the scan
 
@@ -40,16 +39,16 @@ class CountingSort:
         for part in reversed(parts):
             following = np.subtract(following, self.cursors[part], out=self.cursors[part])
 
-    def scatter(self, part: range, context: IOContext, stop_if_closed: Stop) -> None:
+    def scatter(self, part: range, context: IOContext) -> None:
         data, indices, _ = self.result
         cursors, buffer = self.cursors[part].copy(), np.empty(self.entries.block, INDEX)
         for rows, columns, values in self.entries.read(part, data.dtype, context):
-            stop_if_closed()
+            context.check_cancelled()
             place(columns, cursors, places := buffer[: len(columns)])
             scatter(places, rows.astype(indices.dtype, copy=False), indices)
             scatter(places, values, data)
 
-    def on_gpu(self, every: range, context: IOContext, stop_if_closed: Stop) -> None:
+    def on_gpu(self, every: range, context: IOContext) -> None:
         """All three steps."""
         entries, (data, indices, indptr) = self.entries, self.result
         pointers = range(entries.matrix.shape[0] + 1)

@@ -13,7 +13,7 @@ from dcgemm.core.region import ceil_div, cut, round_up
 from dcgemm.io.context import IOContext
 from dcgemm.io.formats.csr import Csr
 from dcgemm.io.source import Source
-from dcgemm.runtime.chore import Chore, Stop
+from dcgemm.io.tasks import MapTasks
 from dcgemm.runtime.executor import Executor
 
 INDEX = np.dtype(np.int64)
@@ -93,14 +93,12 @@ def outline(matrix: Csr) -> Slabs:
     return Slabs(matrix.entries, length, first, last)
 
 
-def _column_bounds(
-    entries: Entries, span: range, context: IOContext, stop_if_closed: Stop
-) -> tuple[Array, Array]:
+def _column_bounds(entries: Entries, span: range, context: IOContext) -> tuple[Array, Array]:
     """Of each slab."""
     length, at = entries.slabs.length, 0
     first, last = (np.full(ceil_div(len(span), length), fill) for fill in (np.iinfo(INDEX).max, 0))
     for columns in entries.columns(span, context):
-        stop_if_closed()
+        context.check_cancelled()
         starts = np.arange(-(at % length), len(columns), length).clip(0)
         for bound, outer in ((first, np.minimum), (last, np.maximum)):
             known = bound[at // length :][: len(starts)]
@@ -117,9 +115,11 @@ def surveyed(entries: Entries, scratch: int, executor: Executor) -> Slabs:
         for corner, bound in zip((slabs.first, slabs.last), bounds, strict=True):
             corner[span.start // slabs.length :][: len(bound), 1] = bound
 
-    each = round_up(min(slabs.entries // sum(executor.resources.slots) + 1, _SURVEYED), slabs.length)
-    survey = Chore("survey", partial(_column_bounds, entries), scratch, (entries.matrix,))
-    executor.each(survey, cut(range(slabs.entries), each), narrow)
+    each = round_up(min(slabs.entries // sum(executor.workers.resources.slots) + 1, _SURVEYED), slabs.length)
+    spans = cut(range(slabs.entries), each)
+    executor.map(
+        MapTasks("survey", partial(_column_bounds, entries), spans, [entries.matrix], scratch, narrow)
+    )
     return slabs
 
 

@@ -18,7 +18,6 @@ from dcgemm.io.context import IOContext
 from dcgemm.io.formats.csr import Members
 from dcgemm.io.outputs.csr import write_span
 from dcgemm.io.sink import Sink
-from dcgemm.runtime.chore import Stop
 
 Merge = tuple[range, tuple[Excerpt, ...]]
 """Elements of the result, and the pages that decide them. All earlier pages lie wholly before them."""
@@ -31,7 +30,7 @@ class MergeSort:
     sinks: Members[Sink]
     on_gpu: bool
 
-    def sort(self, run: range, context: IOContext, stop_if_closed: Stop) -> Array:
+    def sort(self, run: range, context: IOContext) -> Array:
         """Returns the first column on each of the run's pages."""
         if (pages := self.runs.find(run, context)) is not None:
             return pages["columns"][:, 0].copy()
@@ -39,20 +38,20 @@ class MergeSort:
         arrays[0][len(run) :] = self.entries.matrix.shape[1]  # the last page's padding sorts after everything
         blocks = self.entries.read(run, arrays[2].dtype, context)
         for at, (rows, columns, values) in zip(range(0, len(run), self.entries.block), blocks, strict=True):
-            stop_if_closed()
+            context.check_cancelled()
             for array, block in zip(arrays, (columns, rows, values), strict=True):
                 array[at : at + len(block)] = block
         arrays = self._sorted(arrays, context)
         self.runs.put(run, arrays, context)
         return arrays[0][:: self.runs.page].copy()
 
-    def merge(self, work: Merge, context: IOContext, stop_if_closed: Stop) -> None:
+    def merge(self, work: Merge, context: IOContext) -> None:
         """Write some of `data` and `indices`."""
         span, excerpts = work
         page, at = self.runs.page, 0
         arrays = self._buffers("unsorted", sum(len(pages) for _, pages in excerpts) * page, context)
         for pages in self.runs.read(excerpts, context):
-            stop_if_closed()
+            context.check_cancelled()
             for name, array in zip(FIELDS, arrays, strict=True):
                 array.reshape(-1, page)[at : at + len(pages)] = pages[name]
             at += len(pages)
@@ -61,13 +60,13 @@ class MergeSort:
         write_span(self.sinks.data, span, values[start:], context)
         write_span(self.sinks.indices, span, rows[start:], context)
 
-    def point(self, work: Merge, context: IOContext, stop_if_closed: Stop) -> None:
+    def point(self, work: Merge, context: IOContext) -> None:
         """Write some of `indptr`."""
         span, excerpts = work
         counts = np.zeros(len(span) + 1, INDEX)
         counts[0] = self._before(excerpts)
         for pages in self.runs.read(excerpts, context):
-            stop_if_closed()
+            context.check_cancelled()
             columns = pages["columns"].astype(INDEX).reshape(-1)
             columns -= span.start - 1  # an entry counts in the pointers after its column
             count(columns.clip(0, len(span), out=columns), counts)

@@ -1,18 +1,17 @@
 """A product of which one factor is a CSR matrix."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from dcgemm.algorithms.product.folds import Fold
 from dcgemm.algorithms.product.operation import clear_of_operands, contents_of
-from dcgemm.algorithms.product.plan.assignment import Share
 from dcgemm.algorithms.product.statement import Product
 from dcgemm.algorithms.sparse.operation import SparseOperation
 from dcgemm.algorithms.sparse.product_plan import SparseProblem, SparseProductPlan, plan_sparse_product
-from dcgemm.algorithms.sparse.product_tasks import SparseJob
+from dcgemm.algorithms.sparse.product_tasks import SparseProduct
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.layout import Layout
 from dcgemm.core.options import Options
@@ -22,21 +21,22 @@ from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.formats.csr import Csr
 from dcgemm.io.operand import Operand
 from dcgemm.io.outputs.protocol import Output, Run
-from dcgemm.io.sink import AxesSink, Partial, Sink
-from dcgemm.io.source import Source
+from dcgemm.io.sink import AxesSink, Partial
 from dcgemm.io.views.base import AxesView, viewed, viewed_region
-from dcgemm.runtime.dask.survey import WorkerInfo, resources_of
 from dcgemm.runtime.executor import Executor
-from dcgemm.runtime.operation import LookForGpus
+from dcgemm.runtime.plan import Share
+from dcgemm.runtime.workers.info import Workers
 
 
 def has_sparse_factor(product: Product) -> bool:
-    """That is read."""
+    """Say whether a factor that is read is sparse."""
     return any(isinstance(factor.stored, Csr) for factor in product.factors)
 
 
 class SparseMultiplication(SparseOperation[SparseProductPlan]):
     """Dense × sparse, the transpose of sparse × dense, is the same work on a view of the result."""
+
+    counts_as, reads_to_plan = "product", True
 
     def __init__(self, product: Product, output: Output, options: Options) -> None:
         on_left = isinstance(product.a.stored, Csr)
@@ -44,8 +44,7 @@ class SparseMultiplication(SparseOperation[SparseProductPlan]):
         assert isinstance(sparse.stored, Csr)
         if isinstance(self._dense.stored, Csr):
             raise InputTypeError("a and b are both sparse, and one of them must be dense")
-        if options.verify:
-            raise InputValueError(f"verify checks dense products only, and {sparse.name} is sparse")
+        self.unverifiable = f"verify checks dense products only, and {sparse.name} is sparse"
         if options.device == "cuda":
             raise InputValueError(
                 f'device="cuda": {sparse.name} is sparse, and is multiplied on the CPU only'
@@ -63,7 +62,7 @@ class SparseMultiplication(SparseOperation[SparseProductPlan]):
         parameters = product.parameters | {"dtype": product.dtype.name}
         super().__init__(product.inputs, product.read, parameters, contents, output, options)
 
-    def choose(self, offers: Sequence[WorkerInfo], look_for_gpus: LookForGpus | None) -> SparseProductPlan:
+    def plan(self, workers: Workers) -> SparseProductPlan:
         def stored(extents: Shape) -> Shape:
             return self.product.stored(tuple(extents[axis] for axis in self._order))
 
@@ -82,32 +81,31 @@ class SparseMultiplication(SparseOperation[SparseProductPlan]):
             out,
             self.output.held_bytes(self.contents),
         )
-        plan = plan_sparse_product(problem, resources_of(self.able(offers), self.options.memory))
+        plan = plan_sparse_product(problem, self.able(workers).resources)
         return replace(plan, shape=self.contents.shape, chunks=stored(plan.chunks))
 
-    def compute(self, choice: SparseProductPlan, run: Run, executor: Executor) -> None:
+    def compute(self, plan: SparseProductPlan, run: Run, executor: Executor) -> None:
         product, sink = self.product, AxesSink(run.sink, self._out_axes)
-        kept = {viewed_region(unit, self._out_axes): sums for unit, sums in run.kept(executor.each).items()}
-        left = list(_remainder(choice, sink.layout, kept))
-        job = SparseJob(
+        kept = {viewed_region(unit, self._out_axes): sums for unit, sums in run.kept(executor.map).items()}
+        left = list(_remainder(plan, sink.layout, kept))
+        tasks = SparseProduct(
             product.dtype,
-            self.entries(choice),
+            self.entries(plan),
             self._transposed,
             self._dense.source,
             self._dense.conjugate,
-            None if choice.depth else self._at_hand,
+            None if plan.depth else self._at_hand,
             self._addend,
             sink,
             product.alpha,
             product.beta,
-            choice.strip,
-            choice.depth,
-            choice.grain,
+            plan.strip,
+            plan.depth,
+            plan.grain,
         )
-        stores: tuple[Source | Sink, ...] = (*(operand.stored for operand in product.read), sink)
-        with self.working(choice, executor, stores, "product", choice.blocks - len(left)) as work:
-            work("multiply", job.multiply, (task for task in left if isinstance(task, Share)))
-            work("fold", job.fold, (task for task in left if isinstance(task, Fold)))
+        work = self.mapper(plan, executor, [sink], plan.blocks - len(left))
+        work("multiply", tasks.multiply, (task for task in left if isinstance(task, Share)))
+        work("fold", tasks.fold, (task for task in left if isinstance(task, Fold)))
 
 
 def _remainder(

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dcgemm.algorithms.product.plan.assignment import Share
-from dcgemm.algorithms.sparse.plan import SparsePlan, reader_bytes, room, within_budget
+from dcgemm.algorithms.sparse.plan import SparsePlan, reader_bytes, room
 from dcgemm.algorithms.sparse.slabs import Slabs
 from dcgemm.core.arrays import DType, flops_per_term
 from dcgemm.core.chunks import choose_chunks, geometric
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Shape, ceil_div, cells, cut, leading, round_up, whole
 from dcgemm.core.resources import Resources
+from dcgemm.errors import OverBudgetError
+from dcgemm.runtime.plan import Share
 
 _LEAST_TERMS, _MOST_TERMS = 1 << 16, 1 << 35  # of a share: worth a task, and not too much to lose
 _ENTRY_COST = 64  # bytes that could be moved in the time that it takes to look at an entry
@@ -88,21 +89,18 @@ def plan_sparse_product(problem: SparseProblem, resources: Resources) -> SparseP
     *others, rows = problem.shape
     gathered = problem.slabs.entries * math.prod(others) * problem.dtype.itemsize
 
-    def attempt(resources: Resources) -> SparseProductPlan | None:
-        def bytes_per_slot(way: _Cut) -> float:
-            tasks, read, written = way.traffic(problem, _ENTRY_COST)
-            return (read + written + gathered) / max(min(_slots(resources, way.at_once), tasks), 1)
+    def bytes_per_slot(way: _Cut) -> float:
+        tasks, read, written = way.traffic(problem, _ENTRY_COST)
+        return (read + written + gathered) / max(min(_slots(resources, way.at_once), tasks), 1)
 
-        height, width = choose_chunks(
-            (rows, math.prod(others)), problem.dtype.itemsize, resources.memory, (1, 1)
-        )
-        chunks = (*leading(tuple(others), width), height)
-        out = problem.out(chunks)
-        cuts = sorted(_cuts(problem, out, resources), key=bytes_per_slot)
-        return next(filter(None, (_plan(problem, out, chunks, resources, way) for way in cuts)), None)
-
+    height, width = choose_chunks((rows, math.prod(others)), problem.dtype.itemsize, resources.memory, (1, 1))
+    chunks = (*leading(tuple(others), width), height)
+    out = problem.out(chunks)
+    for way in sorted(_cuts(problem, out, resources), key=bytes_per_slot):
+        if plan := _plan(problem, out, chunks, resources, way):
+            return plan
     cause = "without `out` the result counts too" if problem.held else "not even one chunk of each array fits"
-    return within_budget(attempt, resources, cause)
+    raise OverBudgetError(resources.memory, 0, cause)
 
 
 def _slots(resources: Resources, at_once: int) -> int:

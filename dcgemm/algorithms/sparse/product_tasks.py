@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dcgemm.algorithms.product.combine import add_scaled, fold_partials, scale
 from dcgemm.algorithms.product.folds import Fold
-from dcgemm.algorithms.product.plan.assignment import Share
+from dcgemm.algorithms.product.sums import add_scaled, fold_partials, scale
 from dcgemm.algorithms.sparse.entries import Entries
 from dcgemm.algorithms.sparse.slabs import Slabs, stretches
 from dcgemm.backends.cpu.sparse import add_product
@@ -17,11 +16,11 @@ from dcgemm.core.region import Region, ceil_div, cut, index, shape_of, size_of, 
 from dcgemm.io.context import IOContext
 from dcgemm.io.sink import Sink
 from dcgemm.io.source import Source
-from dcgemm.runtime.chore import Stop
+from dcgemm.runtime.plan import Share
 
 
 @dataclass(frozen=True)
-class SparseJob:
+class SparseProduct:
     """sink = alpha·op(S)·X + beta·C."""
 
     dtype: DType
@@ -42,15 +41,15 @@ class SparseJob:
     def _slabs(self) -> Slabs:
         return self.entries.slabs.transposed() if self.transposed else self.entries.slabs
 
-    def multiply(self, share: Share, context: IOContext, stop_if_closed: Stop) -> None:
+    def multiply(self, share: Share, context: IOContext) -> None:
         """Of the partial sums that will be folded into a result, the first takes the beta·C."""
         *panel, band = share.patch
         y, total = self._buffer("sum", share.patch, context)
         y[...] = 0
         with np.errstate(all="ignore"):
-            for depth, x in self._dense_blocks(share, context, stop_if_closed):
+            for depth, x in self._dense_blocks(share, context):
                 for rows, columns, values in self._entries((band, depth), share.depth, context):
-                    stop_if_closed()
+                    context.check_cancelled()
                     add_product(rows, columns, values, x, y, (band.start, depth.start))
             scale(y, self.alpha)
             if self.addend and not share.depth.start:
@@ -58,11 +57,11 @@ class SparseJob:
                     add_scaled(total[index(within(part, share.patch))], self.beta, values)
         partial = None if len(share.depth) == self.entries.slabs.entries else share.depth
         for strip in cut(band, self.strip):
-            stop_if_closed()
+            context.check_cancelled()
             for unit, target in self.sink.filling((*panel, strip), partial, context):
                 target[...] = total[index(within(unit, share.patch))]
 
-    def fold(self, fold: Fold, context: IOContext, stop_if_closed: Stop) -> None:
+    def fold(self, fold: Fold, context: IOContext) -> None:
         fold_partials(self.sink, fold.patch, fold.partials, fold.into, context)
 
     def _entries(
@@ -75,15 +74,13 @@ class SparseJob:
             for rows, columns, values in self.entries.read(span, dtype, context):
                 yield (columns, rows, values) if self.transposed else (rows, columns, values)
 
-    def _dense_blocks(
-        self, share: Share, context: IOContext, stop_if_closed: Stop
-    ) -> Iterator[tuple[range, Array]]:
+    def _dense_blocks(self, share: Share, context: IOContext) -> Iterator[tuple[range, Array]]:
         """Ranges of K with their rows of X, of which only those are read that an entry will meet."""
         all_of_k = range(self.dense.layout.shape[-1])
         if self.at_hand is not None:
             yield all_of_k, self.at_hand
             return
-        grains = stretches(self._grains_met(share, all_of_k, context, stop_if_closed))
+        grains = stretches(self._grains_met(share, all_of_k, context))
         needed = (all_of_k[met.start * self.grain : met.stop * self.grain] for met in grains)
         pieces = (piece for span in needed for piece in cut(span, self.depth))
         for number, group in itertools.groupby(pieces, lambda piece: piece.start // self.depth):
@@ -91,21 +88,21 @@ class SparseJob:
             x, block = self._buffer("dense", region, context)
             for piece in group:
                 for part, values in self.dense.read((*region[:-1], piece), context):
-                    stop_if_closed()
+                    context.check_cancelled()
                     target = block[index(within(part, region))]
                     target[...] = values
                     if self.conjugate:
                         np.conjugate(target, out=target)
             yield region[-1], x
 
-    def _grains_met(self, share: Share, all_of_k: range, context: IOContext, stop_if_closed: Stop) -> Array:
+    def _grains_met(self, share: Share, all_of_k: range, context: IOContext) -> Array:
         band, met = share.patch[-1], np.zeros(ceil_div(len(all_of_k), self.grain), bool)
         for span in self._slabs.meeting((band, all_of_k), share.depth):
             reach = self._slabs.box(span)[1]
             possible = met[reach.start // self.grain : ceil_div(reach.stop, self.grain)]
             indices = self.entries.rows(span, context), self.entries.columns(span, context)
             for rows, columns in zip(*(indices[::-1] if self.transposed else indices), strict=True):
-                stop_if_closed()
+                context.check_cancelled()
                 met[columns[(rows >= band.start) & (rows < band.stop)] // self.grain] = True
                 if possible.all():
                     break

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dcgemm.algorithms.sparse.plan import SparsePlan, reader_bytes, room, within_budget
+from dcgemm.algorithms.sparse.plan import SparsePlan, reader_bytes, room
 from dcgemm.core.chunks import choose_chunks
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Shape, ceil_div, round_up
 from dcgemm.core.resources import Resources
+from dcgemm.errors import OverBudgetError
 
 _LEAST_PART = 1 << 16  # entries that are worth a task
 _USUAL_RUN, _USUAL_RUNS, _LONGEST_RUN = 1 << 22, 256, 1 << 30
@@ -47,26 +48,24 @@ class CsrProblem:
 
 
 def plan_csr_transposition(problem: CsrProblem, resources: Resources) -> CsrPlan:
-    """On the GPUs, if the resources has any."""
-
-    def attempt(resources: Resources) -> CsrPlan | None:
-        chunks = problem.chunks(resources.memory)
-        common = {
-            "shape": problem.matrix.shape[::-1],
-            "entries": problem.entries,
-            "chunks": chunks,
-            "resources": resources,
-            "device": "cuda" if resources.device_memory else "cpu",
-        }
-        out, counts = problem.out(chunks), range(max(resources.slots), 0, -1)
-        plans = (
-            way(problem, out, resources, count, common) for way in (_in_core, _staged) for count in counts
-        )
-        return next(filter(None, plans), None)
-
-    in_memory = problem.out(problem.chunks(resources.memory)).exact
-    cause = "without `out` the result counts too" if in_memory else "the chunks and sorted runs do not fit"
-    return within_budget(attempt, resources, cause)
+    """Plan for the GPUs, if the resources have any."""
+    chunks = problem.chunks(resources.memory)
+    common = {
+        "shape": problem.matrix.shape[::-1],
+        "entries": problem.entries,
+        "chunks": chunks,
+        "resources": resources,
+        "device": "cuda" if resources.device_memory else "cpu",
+    }
+    out = problem.out(chunks)
+    for way in (_in_core, _merged):
+        for count in range(max(resources.slots), 0, -1):
+            if plan := way(problem, out, resources, count, common):
+                return plan
+    cause = "without `out` the result counts too" if out.exact else "the chunks and sorted runs do not fit"
+    raise OverBudgetError(
+        resources.memory, 0, cause + " (device_memory counts too)" * bool(resources.device_memory)
+    )
 
 
 def _in_core(
@@ -99,7 +98,7 @@ def _in_core(
     )
 
 
-def _staged(
+def _merged(
     problem: CsrProblem, out: Layout, resources: Resources, at_once: int, common: dict[str, Any]
 ) -> CsrPlan | None:
     entries, [unit], (least, most) = problem.entries, out.unit, _PAGE_RANGE

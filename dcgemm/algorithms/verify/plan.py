@@ -1,6 +1,5 @@
 """Sizes the check of a result: its groups, patches and slabs."""
 
-import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +8,8 @@ from dcgemm.algorithms.product.problem import Problem
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Shape, ceil_div, round_up
 from dcgemm.core.resources import Resources
-from dcgemm.runtime.memory import Footprint, budget_error
+from dcgemm.errors import OverBudgetError
+from dcgemm.runtime.memory import peak_memory, scratch_allowed
 
 WIDTHS = (256, 512)  # of groups. The arithmetic falls as the width, and the floor grows as its square root.
 
@@ -105,15 +105,10 @@ def plan_check(
 
 
 def _room(fixed: int, resources: Resources, held: int) -> tuple[int, int]:
-    """The tasks that run at once on a worker, and the bytes for the state of each."""
-
-    def fits(nbytes: int) -> bool:
-        return Footprint(0, 0, nbytes + held).total <= resources.memory
-
-    if not fits(fixed + _LEAST_STATE):
-        least = Footprint(0, 0, fixed + _LEAST_STATE + held).total
-        raise budget_error(resources.memory, least, "the check of the result does not fit")
-    usable = bisect.bisect(range(resources.memory), False, key=lambda nbytes: not fits(nbytes)) - 1
+    """Find how many tasks run at once on a worker, and the bytes for the state of each."""
+    if (usable := scratch_allowed(resources.memory, 1) - held) < fixed + _LEAST_STATE:
+        least = peak_memory(1, fixed + _LEAST_STATE + held) + 2
+        raise OverBudgetError(resources.memory, least, "the check of the result does not fit")
     at_once = max(1, min(usable // (fixed + _FAIR_STATE), max(resources.slots)))
     return at_once, usable // at_once - fixed
 

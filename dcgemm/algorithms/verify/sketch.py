@@ -1,7 +1,7 @@
 """The two passes over a patch of a result, or over one share of it."""
 
 import cmath
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +49,10 @@ class Claim:
     def operands(self) -> list[Matrix]:
         return [*self.factors, *filter(None, [self.addend]), self.result]
 
+    @property
+    def resident(self) -> bool:
+        return any(operand.source.layout.resident for operand in self.operands)
+
 
 @dataclass(frozen=True)
 class Sketcher:
@@ -59,7 +63,6 @@ class Sketcher:
     patch: Region
     share: int
     context: IOContext
-    stop_if_closed: Callable[[], None]
 
     @np.errstate(all="ignore")
     def weigh(self) -> Scales:
@@ -146,5 +149,5 @@ class Sketcher:
         buffer = self._buffer("tile", 3 * TILE)
         for part, values in operand.source.read((*batch, *region[-2:]), self.context):
             for tile in tiles(values, within(part, frame), shared, operand.conjugate, buffer):
-                self.stop_if_closed()
+                self.context.check_cancelled()
                 yield tile

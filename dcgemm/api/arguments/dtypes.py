@@ -1,12 +1,14 @@
 """The rules for types and scalars."""
 
 import cmath
+import operator
 from typing import Any
 
 import numpy as np
 
 from dcgemm.core.arrays import COMPUTE_TYPES, DType
 from dcgemm.core.options import checked
+from dcgemm.core.region import Shape
 from dcgemm.errors import InputTypeError, InputValueError
 
 
@@ -65,3 +67,11 @@ def complex_type(given: Any) -> DType:
     if dtype not in (np.complex64, np.complex128):
         raise InputTypeError(f"dtype={given!r}: expected complex64 or complex128")
     return dtype
+
+
+def lengths(shape: Any) -> Shape:
+    """Check a shape."""
+    found = tuple(map(operator.index, np.atleast_1d(shape)))
+    if min(found, default=0) < 0:
+        raise ValueError("expected no negative length")
+    return found

@@ -3,19 +3,19 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dask
 import numpy as np
 
-from dcgemm.algorithms.rechunk.staging import Staging
 from dcgemm.api.arguments.dtypes import require_numbers, require_signed
 from dcgemm.api.result import Result
 from dcgemm.core.options import Options
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.formats.csr import is_sparse
+from dcgemm.io.formats.lazy import DaskSource
 from dcgemm.io.labels import AxisLabel, labels_of
 from dcgemm.io.opening import ZarrArray, ZarrGroup, is_unfinished, open_path, open_zarr
 from dcgemm.io.operand import Operand
@@ -36,10 +36,11 @@ class Opener:
     name: str
     options: Options
     out: Location | None = None
+    lazy: dict[str, DaskSource] = field(default_factory=dict)  # a job's, so that each is computed once
 
     def __call__(self, given: Any, role: str = "") -> Operand:
         """`role` names an array that is not the operand's own."""
-        return _of_any_type(f"{self.name}'s {role}" if role else self.name, given, self.options, self.out)
+        return _of_any_type(replace(self, name=f"{self.name}'s {role}") if role else self, given)
 
 
 class Recipe(ABC):
@@ -47,10 +48,6 @@ class Recipe(ABC):
 
     @abstractmethod
     def _opened(self, opener: Opener) -> Operand: ...
-
-
-def open_input(name: str, given: Any, options: Options, out: Location | None) -> Operand:
-    return with_numbers(_of_any_type(name, given, options, out))
 
 
 def with_numbers(operand: Operand) -> Operand:
@@ -79,11 +76,15 @@ def as_records(operand: Operand, fields: tuple[str, str] | None) -> Operand:
     return operand.through(as_numbers(Records(operand.stored, *chosen)), f".record({','.join(chosen)})")
 
 
-def _of_any_type(name: str, given: Any, options: Options, out: Location | None) -> Operand:
+def _of_any_type(opener: Opener, given: Any) -> Operand:
+    name, options, out = opener.name, opener.options, opener.out
     if isinstance(given, Operand):
         return given
     if isinstance(given, Recipe):
-        return given._opened(Opener(name, options, out))
+        return given._opened(opener)
+    if isinstance(given, Result) and given._planned:
+        labels = tuple(map(AxisLabel, given._dims or [None] * len(given._planned.layout.shape)))
+        return replace(Operand.of(name, given._planned), stored_labels=labels)
     if isinstance(given, Result):
         given = given.array
     if _is_instance(given, "xarray", "DataArray"):
@@ -95,22 +96,24 @@ def _of_any_type(name: str, given: Any, options: Options, out: Location | None) 
                 {"array.chunk-size": min(_LAZY_CHUNK, (options.memory or sys.maxsize) // 32)}
             ):
                 given = given.chunk("auto")
-        return replace(_of_any_type(name, given.data, options, out), stored_labels=labels_of(given))
+        return replace(_of_any_type(opener, given.data), stored_labels=labels_of(given))
     if isinstance(getattr(given, "_meta", given), np.ma.MaskedArray):
         raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass it filled with 0")
     if _is_instance(given, "dask.array", "Array"):
         require_numbers(name, given.dtype[0] if given.dtype.names else given.dtype)
-        staging, unnamed = Staging.plan(name, given, out, options), (AxisLabel(),) * given.ndim
-        return Operand(name, staging.source, None, unnamed, tuple(range(given.ndim)), staging=staging)
+        if given.name not in opener.lazy:
+            opener.lazy[given.name] = DaskSource.of(name, given, out, options)
+        return Operand.of(name, opener.lazy[given.name])
     try:
         source, place = _open(name, given, options, out if name == "c" else None)
     except InputTypeError:
         if is_sparse(name, given, options):
             raise InputTypeError(f"{name} is sparse. Only transpose takes that, and gemm as a or b") from None
         raise
-    ndim = len(source.layout.shape)
-    names = source.dimension_names if isinstance(source, ZarrSource) else [None] * ndim
-    return Operand(name, source, place, tuple(map(AxisLabel, names)), tuple(range(ndim)))
+    operand = Operand.of(name, source, place)
+    if isinstance(source, ZarrSource):
+        return replace(operand, stored_labels=tuple(map(AxisLabel, source.dimension_names)))
+    return operand
 
 
 def _open(name: str, given: Any, options: Options, out: Location | None) -> tuple[Source, str | None]:

@@ -40,6 +40,13 @@ def check_choice(name: str, given: Any, meanings: dict[str, str]) -> str:
     raise InputValueError(f"{name}={given!r}: expected {', '.join(others)} or {last}")
 
 
+def require_square(operand: Operand, operation: str) -> None:
+    if len(operand.shape) < 2 or operand.shape[-2] != operand.shape[-1]:
+        raise InputValueError(
+            f"{operand.name} has shape {operand.shape}, but {operation} needs square matrices"
+        )
+
+
 def oriented(first: Operand, second: Operand, ops: tuple[str, str]) -> tuple[Operand, Operand]:
     """View op(first) as (*batch, M, K), and op(second) as (*batch, N, K), with equally many axes."""
     for operand in {x.name: x for x in (first, second)}.values():

@@ -1,7 +1,6 @@
 """Operands that are a function of their indices: made block by block, and never stored."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from dcgemm.api.arguments.dtypes import complex_type
+from dcgemm.api.arguments.dtypes import complex_type, lengths
 from dcgemm.api.arguments.operands import Opener
 from dcgemm.api.views.view import View, view_of
 from dcgemm.backends.cpu.phasors import phasors
@@ -22,7 +21,6 @@ from dcgemm.core.region import Region, Shape, cells, leading, shape_of
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
-from dcgemm.io.labels import AxisLabel
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source
 
@@ -39,12 +37,12 @@ def generated(function: Callable[..., Any], shape: Any, dtype: Any = "complex64"
     """
     if not callable(function):
         raise InputTypeError(f"function={function!r:.60} cannot be called")
-    lengths, kind = checked("shape", shape, _lengths), checked("dtype", dtype, np.dtype)
+    shape, kind = checked("shape", shape, lengths), checked("dtype", dtype, np.dtype)
     if kind.kind not in "bfc":  # a cast to integers could wrap
         raise InputTypeError(f"dtype={dtype!r}: a generated operand is complex, floating or boolean")
-    check_shape("a generated operand", lengths)
-    source = Generated(function, lengths, kind, None if key is None else checked("key", key, digest))
-    for _ in source.read(tuple(range(min(length, 2)) for length in lengths), IOContext()):
+    check_shape("a generated operand", shape)
+    source = Generated(function, shape, kind, None if key is None else checked("key", key, digest))
+    for _ in source.read(tuple(range(min(length, 2)) for length in shape), IOContext()):
         pass  # so that a mistake shows now, and not on a worker
     return view_of(partial(_made, source, ".generated()"))
 
@@ -104,8 +102,7 @@ class Generated:
 
 
 def _made(source: Source, step: str, opener: Opener) -> Operand:
-    axes = tuple(range(len(source.layout.shape)))
-    return Operand(opener.name, source, None, (AxisLabel(),) * len(axes), axes, steps=step)
+    return Operand.of(opener.name, source, steps=step)
 
 
 def _fourier(n: int, sign: int, centre: int, dtype: DType, j: Array, k: Array) -> Array:
@@ -115,10 +112,3 @@ def _fourier(n: int, sign: int, centre: int, dtype: DType, j: Array, k: Array) -
 
 def _unpickled(function: bytes, *others: Any) -> Generated:
     return Generated(cloudpickle.loads(function), *others)
-
-
-def _lengths(shape: Any) -> Shape:
-    lengths = tuple(map(operator.index, np.atleast_1d(shape)))
-    if min(lengths, default=0) < 0:
-        raise ValueError("expected no negative length")
-    return lengths

@@ -9,7 +9,6 @@ import numpy as np
 
 from dcgemm.api.arguments.dtypes import complex_type
 from dcgemm.api.arguments.operands import Opener
-from dcgemm.api.views import steps
 from dcgemm.api.views.generated import BLOCK, SCRATCH
 from dcgemm.api.views.view import View, anchored, view_of
 from dcgemm.backends.cpu.phasors import phasors
@@ -19,7 +18,7 @@ from dcgemm.core.options import checked
 from dcgemm.core.region import Region, ceil_div, cells, cut, index, leading, shape_of, within
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.context import IOContext
-from dcgemm.io.formats.array import ArraySource
+from dcgemm.io.formats.array import ArraySource, carried
 from dcgemm.io.labels import AxisLabel
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source, read_whole
@@ -103,7 +102,7 @@ def _steering(given: Any, positions: Array, wavelength: Array, dtype: DType, ope
             "one row for each, with the same number of coordinates"
         )
     labels = (*[AxisLabel()] * wavelength.ndim, x.labels[0], AxisLabel())
-    return x.through(Steering(steps.carried(x.stored), positions, wavelength, dtype), ".steering()", labels)
+    return x.through(Steering(carried(x.stored), positions, wavelength, dtype), ".steering()", labels)
 
 
 def _finite(given: Any) -> Array:

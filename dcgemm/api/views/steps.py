@@ -11,15 +11,13 @@ from dcgemm.api.arguments.product import check_choice
 from dcgemm.core.layout import Axes
 from dcgemm.core.options import checked, count
 from dcgemm.errors import InputIndexError, InputTypeError, InputValueError
-from dcgemm.io.formats.array import ArraySource
+from dcgemm.io.formats.array import carried
 from dcgemm.io.labels import AxisLabel, matched, view_labels
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source
-from dcgemm.io.views.base import AxesView, SourceView
+from dcgemm.io.views.base import AxesView
 from dcgemm.io.views.elementwise import IsZero, Scaled, as_numbers, unexpanded
 from dcgemm.io.views.slicing import Sliced, Split, Squeezed
-
-_MOST_CARRIED = 16 << 20  # bytes
 
 
 def indexed(x: Operand, _: Opener, key: Any) -> Operand:
@@ -144,19 +142,9 @@ def beside(x: Operand, other: Source) -> Source:
     return carried(other)
 
 
-def carried(source: Source) -> Source:
-    if isinstance(source, ArraySource):
-        return replace(source, carried=source.values.nbytes <= _MOST_CARRIED)
-    return replace(source, source=carried(source.source)) if isinstance(source, SourceView) else source
-
-
 def joined(x: Operand, other: Operand) -> Operand:
-    """`x`, which now also reads another operand."""
-    if x.staging and other.staging:
-        raise InputTypeError(
-            f"{x.name} and {other.name} are both Dask arrays. Combine them in Dask, or pass their paths"
-        )
-    return replace(x, staging=x.staging or other.staging, other_places=(*x.other_places, *other.places))
+    """Note that `x` now also reads another operand."""
+    return replace(x, other_places=(*x.other_places, *other.places))
 
 
 def text(x: Operand) -> str:

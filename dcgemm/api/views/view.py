@@ -1,6 +1,5 @@
 """Lazy views of operands: what a caller may do to one before it is multiplied."""
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from dcgemm.api.arguments.operands import Opener, Recipe, with_numbers
-from dcgemm.api.session import executor_for, staged
+from dcgemm.api.types import OperandLike
 from dcgemm.api.views import steps
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.options import Options
 from dcgemm.core.region import Shape, whole
 from dcgemm.errors import InputValueError
-from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import read_into
 from dcgemm.io.storage.location import is_url, local_path
+from dcgemm.runtime.job import Job
 
 
-def open(x: Any, *, storage_options: Mapping[str, Any] | None = None) -> "View":
+def open(x: OperandLike, *, storage_options: Mapping[str, Any] | None = None) -> "View":
     """A lazy view of any operand. Only its metadata is read now."""
     if isinstance(x, View) and storage_options is None:
         return x
@@ -98,7 +97,7 @@ class View(Recipe):
         """
         return self._then(steps.split, axis, length, remainder)
 
-    def scale(self, weights: Any) -> "View":
+    def scale(self, weights: OperandLike) -> "View":
         """Times gains, weights or a mask: any operand that broadcasts to it. A zero also removes NaN."""
         return self._then(steps.scaled, anchored(weights))
 
@@ -109,19 +108,15 @@ class View(Recipe):
     def fingerprint(self) -> str | None:
         """Changes when its values do, as far as a resume would notice. None if there is no way to tell."""
         operand = self._opened(Opener("x", Options()))
-        found = operand.fingerprint()
-        return found and digest([found, operand.describe()])
+        return operand.identify(operand.stored.fingerprint())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """Reads all of it, in this process."""
         if copy is False:
             raise InputValueError("a view holds no values, so it cannot give them without a copy")
         operand, values = self._seen, np.empty(self.shape, self.dtype)
-        with contextlib.ExitStack() as stack:
-            if operand.staging:
-                stack.enter_context(
-                    staged([operand], stack.enter_context(executor_for([operand], Options())))
-                )
+        with Job(Options(), lambda _: None) as job:
+            job.make_readable([operand])
             return np.asarray(read_into(values, operand.stored, whole(self.shape), IOContext()), dtype)
 
     def __repr__(self) -> str:

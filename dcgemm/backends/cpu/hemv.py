@@ -1,4 +1,4 @@
-"""The back end of a sweep on the CPU. The vectors and the sums are plain arrays."""
+"""The one-pass HEMV and SYMV on the CPU. The vectors and the sums are plain arrays."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -31,13 +31,11 @@ class CpuHemv(ReferenceBackend):
         symmetric_kernel(self.dtype)
 
     def working_bytes(self, elements: int) -> int:
-        """What a running sweep allocates beside a sum of so many elements."""
         return 0
 
-    def sweep(
+    def hemv(
         self, pieces: Iterable[Piece], vectors: Plain, allocate: Allocate, counts: Counter[str]
     ) -> Array:
-        """What pieces of one matrix add to the product. Each lies in its triangle, or on its diagonal."""
         x = vectors.values.reshape(vectors.values.shape[-2:])
         y = allocate(x.shape, self.dtype)
         y[...] = 0

@@ -1,4 +1,4 @@
-"""The back end of a sweep on a GPU. Each running sweep borrows a stream."""
+"""The one-pass HEMV and SYMV on a GPU. Each running product borrows a stream."""
 
 import functools
 from collections import Counter
@@ -35,7 +35,7 @@ class CudaHemv(CudaBackend):
     def working_bytes(self, elements: int) -> int:
         return hemv.tray_bytes(_LARGEST_PIECE) + elements * hemv.sum_type(self.dtype).itemsize
 
-    def sweep(
+    def hemv(
         self, pieces: Iterable[Piece], vectors: DeviceBlock, allocate: Allocate, counts: Counter[str]
     ) -> DeviceSum:
         *batch, count, length = vectors.values.shape

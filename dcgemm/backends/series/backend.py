@@ -15,9 +15,10 @@ from typing import Any, Self
 import numpy as np
 
 from dcgemm.backends.cpu import polynomials
-from dcgemm.backends.cpu.target import Target
+from dcgemm.backends.cpu.target import Target, host_target
 from dcgemm.backends.model import KernelModel, Side
 from dcgemm.backends.protocol import Cancellation, Space
+from dcgemm.backends.provider import Provider, Request
 from dcgemm.backends.series.expansions import Expansions
 from dcgemm.core.arrays import Allocate, Array, DType, Piece, flops_per_term
 from dcgemm.core.region import Region, Shape, cells, index, leading, round_up, shape_of, whole, within
@@ -217,3 +218,10 @@ def in_groups(table: Array, rows: int) -> Array:
     rows //= 1 + (table.dtype.kind == "c")
     filled = np.pad(table, ((0, -len(table) % rows), (0, 0)), "edge")
     return np.ascontiguousarray(filled.reshape(-1, rows, table.shape[1]).mT).view(np.finfo(table.dtype).dtype)
+
+
+def _offer(request: Request, target: Target) -> SeriesBackend | None:
+    return SeriesBackend(request.expansions, request.dtype, target) if request.expansions else None
+
+
+SERIES = Provider("series", "cpu", lambda _: host_target(), _offer)

@@ -50,7 +50,7 @@ function showSummary(job) {
   const running = job.state === "running";
   byId("job").className = job.state;
   say("title", `${job.operation}${job.out ? ` → ${job.out}` : ""}${job.run_id ? ` (${job.run_id})` : ""}`);
-  say("state", running && job.phase ? `running: ${job.phase}` : job.state);
+  say("state", running && job.phase ? `running: ${job.step ? `${job.step}, ` : ""}${job.phase}` : job.state);
   const operands = Object.entries(job.operands).map(([name, place]) => `${name}: ${place ?? "in memory"}`);
   byId("operands").replaceChildren(...operands.map((text) => element("span", "", text)));
 

@@ -1,5 +1,7 @@
 """The record of the call that made an output, and what makes two calls the same. See docs/formats.md."""
 
+from collections.abc import Container
+
 from dcgemm.io.zarr.metadata import Json
 
 FORMAT = 1
@@ -20,14 +22,16 @@ def parameters(record: Json) -> Json:
     }
 
 
-def difference(earlier: Json, call: Json, trusted: str | None = None) -> str | None:
-    """Why an earlier call's work does not serve this one, if it does not. `trusted` names an operand."""
+def difference(earlier: Json, call: Json, trusted: Container[str] = ()) -> str | None:
+    """Say why an earlier call's work does not serve this one, if so. `trusted` operands may differ."""
     if "operands" not in earlier:
         return "its record of the call is missing or damaged"
     was, now = parameters(earlier), parameters(call)
     for name in sorted(was.keys() | now.keys()):
         if was.get(name) != now.get(name):
-            known = "has changed" if name in ("attrs", "coordinates", "out") else f"was {was.get(name)!r}"
+            known = (
+                "has changed" if name in ("attrs", "coordinates", "out", "key") else f"was {was.get(name)!r}"
+            )
             return f"{name} {known}"
     if call.get("missing") == "error" != earlier.get("missing"):
         return "absent chunks were allowed then"
@@ -35,7 +39,7 @@ def difference(earlier: Json, call: Json, trusted: str | None = None) -> str | N
         was, now = earlier["operands"].get(name), call["operands"].get(name)
         if not was or not now:
             return f"{name} was {'given' if was else 'not given'}"
-        if name == trusted:
+        if name in trusted:
             continue
         if not now.get("fingerprint"):
             causes = "it is a Dask array, or generated without a key, or its store cannot be listed"

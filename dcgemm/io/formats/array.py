@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -12,8 +12,11 @@ from dcgemm.core.arrays import BYTE, Array, DType, Piece
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, cells, index, leading, whole
 from dcgemm.io.context import IOContext
+from dcgemm.io.source import Source
+from dcgemm.io.views.base import SourceView
 
 _MAPPED_SPAN = 2 << 20  # bytes of a file that one piece may reach across
+_MOST_CARRIED = 16 << 20  # bytes
 _HASHED_STRIP = 1 << 16  # elements
 _HUGE_PAGE = 2 << 20  # the system may map this much around each address that is touched
 
@@ -81,3 +84,10 @@ def _unmap(mapping: mmap.mmap, values: Array) -> None:
     low, high = byte_bounds(values)
     start = max(0, low - _HUGE_PAGE - origin) // mmap.PAGESIZE * mmap.PAGESIZE
     mapping.madvise(mmap.MADV_DONTNEED, start, high + _HUGE_PAGE - origin - start)
+
+
+def carried(source: Source) -> Source:
+    """Let a small array go along to the workers, so that tasks which read it need not run in the caller."""
+    if isinstance(source, ArraySource):
+        return replace(source, carried=source.values.nbytes <= _MOST_CARRIED)
+    return replace(source, source=carried(source.source)) if isinstance(source, SourceView) else source

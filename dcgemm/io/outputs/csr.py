@@ -22,12 +22,14 @@ from dcgemm.io.checkpoint.replay import sound_claims
 from dcgemm.io.context import IOContext
 from dcgemm.io.formats.csr import ENCODING, Csr, Members, open_group, scipy_module
 from dcgemm.io.outputs.destination import open_output
+from dcgemm.io.outputs.group import Member
 from dcgemm.io.outputs.new_array import NewArray
-from dcgemm.io.outputs.protocol import Contents, Each, InMemory, Run
+from dcgemm.io.outputs.protocol import Contents, InMemory, Leasing, Run
 from dcgemm.io.outputs.replacing import delete_array, holds_array
 from dcgemm.io.outputs.run import JournalledRun, remove_journals
 from dcgemm.io.sink import ArraySink, Partial, Sink
 from dcgemm.io.storage.location import Location
+from dcgemm.io.tasks import Mapper
 from dcgemm.io.zarr.groups import check_surroundings, refresh_consolidated
 from dcgemm.io.zarr.metadata import (
     Json,
@@ -68,11 +70,11 @@ class CsrInMemory(InMemory):
         self.form, self._options = form, options
 
     @contextlib.contextmanager
-    def writing(self, contents: Contents, chunks: Shape) -> Iterator[Run]:
+    def writing(self, contents: Contents, chunks: Shape, leasing: Leasing) -> Iterator[Run]:
         self.arrays = self.form.empty()
         yield self
 
-    def sinks(self, run: Run, each: Each) -> tuple[Members[Sink], Members[set[Region]]]:
+    def sinks(self, run: Run, mapper: Mapper) -> tuple[Members[Sink], Members[set[Region]]]:
         return Members(*map(ArraySink, self.arrays)), Members(set(), set(), set())
 
     @contextlib.contextmanager
@@ -119,11 +121,11 @@ class NewCsr(NewArray):
             check_units("out", layout)
         return max(layouts, key=lambda layout: layout.scratch)
 
-    def sinks(self, run: Run, each: Each) -> tuple[Members[Sink], Members[set[Region]]]:
+    def sinks(self, run: Run, mapper: Mapper) -> tuple[Members[Sink], Members[set[Region]]]:
         """And the units of each that earlier runs have stored."""
         assert isinstance(run, JournalledRun)
         sinks = self._sinks(run)
-        return Members(*sinks), Members(*(set(sound_claims(sink, each)) for sink in sinks))
+        return Members(*sinks), Members(*(set(sound_claims(sink, mapper)) for sink in sinks))
 
     @contextlib.contextmanager
     def workroom(self, run: Run) -> Iterator[tuple[Lease, str]]:
@@ -177,10 +179,12 @@ class NewCsr(NewArray):
 
 
 def open_csr_output(out: Any, form: CsrForm, options: Options) -> NewCsr | CsrInMemory:
-    if out is not None and not isinstance(out, str | os.PathLike):
+    if out is not None and not isinstance(out, str | os.PathLike | Member):
         raise InputTypeError(f"out must be a path or a URL for a sparse result, not {type(out).__name__}")
     if options.dims:
         raise InputValueError("dims: the axes of a sparse result have no names")
+    if isinstance(out, Member):
+        return out.placed(NewCsr(out.location, form, out.restricted(options)))
     location = open_output(out, options).location
     return NewCsr(location, form, options) if location else CsrInMemory(form, options)
 

@@ -9,12 +9,15 @@ import zarr
 from dcgemm.core.options import Options
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.outputs.existing_array import ExistingArray, UpdatedArray
+from dcgemm.io.outputs.group import Member
 from dcgemm.io.outputs.new_array import NewArray
 from dcgemm.io.outputs.protocol import InMemory, Output
 from dcgemm.io.storage.location import Location, overlap
 
 
 def open_output(out: Any, options: Options) -> Output:
+    if isinstance(out, Member):
+        return out.placed(NewArray(out.location, out.restricted(options)))
     if isinstance(out, str | os.PathLike):
         if not os.fspath(out).strip():
             raise InputValueError("out is an empty path")

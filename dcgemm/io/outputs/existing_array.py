@@ -14,7 +14,7 @@ from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.checkpoint.lease import Lease
 from dcgemm.io.checkpoint.marker import Marker
 from dcgemm.io.checkpoint.provenance import ATTRIBUTE, difference, parameters
-from dcgemm.io.outputs.protocol import Contents, Run
+from dcgemm.io.outputs.protocol import Contents, Leasing, Run
 from dcgemm.io.outputs.run import JournalledRun
 from dcgemm.io.outputs.stored import StoredOutput
 from dcgemm.io.storage.location import Location
@@ -85,8 +85,8 @@ class UpdatedArray(ExistingArray):
         return 2 * super().held_bytes(contents)
 
     @contextlib.contextmanager
-    def writing(self, contents: Contents, chunks: Shape) -> Iterator[Run]:
-        with super().writing(contents, chunks) as run:
+    def writing(self, contents: Contents, chunks: Shape, leasing: Leasing) -> Iterator[Run]:
+        with super().writing(contents, chunks, leasing) as run:
             yield run
         if self._other_update:
             raise OutputExistsError(
@@ -123,7 +123,7 @@ class UpdatedArray(ExistingArray):
             return super()._resumes(marker, contents)
         call = self._call(contents)
         if not (self.options.run_id and _identity(marker.record) == _identity(call)):
-            self._other_update = difference(marker.record, call, trusted="c")
+            self._other_update = difference(marker.record, call, trusted={"c"})
         self._check_verified(marker.record)
         return True
 

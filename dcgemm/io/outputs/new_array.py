@@ -33,6 +33,8 @@ class NewArray(StoredOutput):
 
     @functools.cached_property
     def _groups(self) -> list[Location]:
+        if self.member:
+            return self.member.groups
         with storage_errors(f"out: opening {self.location}"):
             return enclosing_groups(self.location)
 

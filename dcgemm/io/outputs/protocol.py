@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,15 +12,18 @@ import numpy as np
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, Shape
+from dcgemm.io.checkpoint.keeper import LeaseKeeper
 from dcgemm.io.formats.array import ArraySource
+from dcgemm.io.formats.planned import PlannedSource
 from dcgemm.io.sink import ArraySink, Partial, Sink, memory_layout
 from dcgemm.io.source import Source
 from dcgemm.io.storage.location import Location
+from dcgemm.io.tasks import Mapper
 from dcgemm.io.zarr.coordinates import Coordinates
 from dcgemm.io.zarr.metadata import Json
 
-Each = Callable[[Any, Iterable[Any], Callable[[Any, Any], object]], object]
-"""Runs an errand on each item, wherever there are workers, and delivers each item with its value."""
+Leasing = Callable[[Location], LeaseKeeper]
+"""Gives the job's lease on an array or a group, and takes it first if need be."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Run(Protocol):
     def computed(self) -> bool:
         """Whether an earlier run has computed and checked it all, and left only the sealing."""
 
-    def kept(self, each: Each) -> dict[Region, tuple[Partial, ...]]:
+    def kept(self, mapper: Mapper) -> dict[Region, tuple[Partial, ...]]:
         """By write unit, what earlier runs have stored and is still sound."""
 
     def result(self) -> Source:
@@ -55,7 +58,7 @@ class Run(Protocol):
     def forget(self, regions: Sequence[Region]) -> None:
         """See to it that a later run computes these again."""
 
-    def seal(self, each: Each, verification: Json | None) -> Json | None:
+    def seal(self, mapper: Mapper, verification: Json | None) -> Json | None:
         """Make it a finished output. Returns its verification, which may be an earlier run's."""
 
 
@@ -69,15 +72,19 @@ class Output(Protocol):
     def axis_prefix(self) -> str:
         """For axes without a name. Arrays in one group must not give one name to axes of two lengths."""
 
-    def check(self, contents: Contents) -> Json | None:
+    def check(self, contents: Contents, leasing: Leasing) -> Json | None:
         """Raise if it cannot take these contents. Returns its record if it holds them already."""
 
     def held_bytes(self, contents: Contents) -> int:
         """What the result adds to the caller's memory."""
 
-    def layout(self, contents: Contents, chunks: Shape) -> Layout: ...
+    def layout(self, contents: Contents, chunks: Shape) -> Layout:
+        """Say how it is written."""
 
-    def writing(self, contents: Contents, chunks: Shape) -> AbstractContextManager[Run]: ...
+    def planned(self, contents: Contents, chunks: Shape) -> PlannedSource:
+        """Say how it will be read, once it has been written."""
+
+    def writing(self, contents: Contents, chunks: Shape, leasing: Leasing) -> AbstractContextManager[Run]: ...
 
     def array(self) -> Any:
         """The finished result."""
@@ -89,7 +96,7 @@ class InMemory:
     location, axis_prefix, computed = None, "", False
     sink: ArraySink
 
-    def check(self, contents: Contents) -> None:
+    def check(self, contents: Contents, leasing: Leasing) -> None:
         """The planner checks its size."""
 
     def held_bytes(self, contents: Contents) -> int:
@@ -98,15 +105,18 @@ class InMemory:
     def layout(self, contents: Contents, chunks: Shape) -> Layout:
         return memory_layout(contents.shape, contents.dtype)
 
+    def planned(self, contents: Contents, chunks: Shape) -> PlannedSource:
+        return PlannedSource(contents.dtype, self.layout(contents, chunks))
+
     @contextlib.contextmanager
-    def writing(self, contents: Contents, chunks: Shape) -> Iterator[Run]:
+    def writing(self, contents: Contents, chunks: Shape, leasing: Leasing) -> Iterator[Run]:
         self.sink = ArraySink(np.empty(contents.shape, contents.dtype))
         yield self
 
     def array(self) -> Array:
         return self.sink.values
 
-    def kept(self, each: Each) -> dict[Region, tuple[Partial, ...]]:
+    def kept(self, mapper: Mapper) -> dict[Region, tuple[Partial, ...]]:
         return {}
 
     def result(self) -> Source:
@@ -115,5 +125,5 @@ class InMemory:
     def forget(self, regions: Sequence[Region]) -> None:
         """There is no journal."""
 
-    def seal(self, each: Each, verification: Json | None) -> Json | None:
+    def seal(self, mapper: Mapper, verification: Json | None) -> Json | None:
         return verification

@@ -12,27 +12,32 @@ from dcgemm.core.limits import check_units
 from dcgemm.core.options import Options
 from dcgemm.core.region import Shape
 from dcgemm.errors import OutputExistsError
-from dcgemm.io.checkpoint import keeper
 from dcgemm.io.checkpoint.fingerprint import array_fingerprint
+from dcgemm.io.checkpoint.keeper import LeaseKeeper
 from dcgemm.io.checkpoint.lease import LEASES, RUN_FOLDER
 from dcgemm.io.checkpoint.marker import Marker, read_marker
 from dcgemm.io.checkpoint.provenance import FORMAT, difference, record_in
+from dcgemm.io.formats.planned import PlannedSource
 from dcgemm.io.opening import find_array
-from dcgemm.io.outputs.protocol import Contents, Run
+from dcgemm.io.outputs.group import Member
+from dcgemm.io.outputs.protocol import Contents, Leasing, Run
 from dcgemm.io.outputs.run import JournalledRun, remove_journals, tidy
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.metadata import Json, metadata_document, stored_attributes
+from dcgemm.io.zarr.source import ZarrSource
 from dcgemm.io.zarr.units import UnitFormat
 
 
 class StoredOutput(ABC):
     updating = False
     run_type = JournalledRun
+    member: Member | None = None  # if it is a step of a job that fills a group
 
     def __init__(self, location: Location, options: Options) -> None:
         self.location, self.options = location, options
         self._resumed: Marker | None = None
+        self._in_place_of_old = False  # it is a member, and its job will first remove what it finds there
         self._seen: tuple[Marker | None, Json] = None, {}
 
     @abstractmethod
@@ -57,17 +62,25 @@ class StoredOutput(ABC):
     def _publish(self, run: JournalledRun, record: Json) -> None:
         """Make it look finished, by one write."""
 
-    def check(self, contents: Contents) -> Json | None:
-        with storage_errors(f"out: opening {self.location}"):
-            self._check_fits(contents)
-            marker, record = self._seen = self._look()
-            sealed = marker and marker.run == record.get("run")  # and cut off while it was tidying up
-            if self._already_applied(record, marker if sealed else None, contents):
-                return self._tidied(record)
-            if marker and not sealed:
-                self._resumed = marker if self._resumes(marker, contents) else None
-                return None
-            return self._tidied(record) if self._holds(record, contents) else None
+    def check(self, contents: Contents, leasing: Leasing) -> Json | None:
+        member = self.member
+        if member and member.is_stale:
+            self._in_place_of_old = True
+            return None
+        try:
+            return self._check(contents, leasing)
+        except OutputExistsError:
+            marker, record = self._look()
+            if member and not marker and not record and member.is_whole:
+                return {}  # a step that version 1 of the group's format computed without a record
+            if not (member and member.may_replace(marker.record if marker else record, self._call(contents))):
+                raise
+            self._in_place_of_old = True
+            return None
+
+    def planned(self, contents: Contents, chunks: Shape) -> PlannedSource:
+        source = ZarrSource.at("out", self._format(contents, chunks).array, self.location, self.options)
+        return PlannedSource(source.dtype, source.layout)
 
     def layout(self, contents: Contents, chunks: Shape) -> Layout:
         layout = self._format(contents, chunks).layout
@@ -75,7 +88,12 @@ class StoredOutput(ABC):
         return layout
 
     @contextlib.contextmanager
-    def writing(self, contents: Contents, chunks: Shape) -> Iterator[Run]:
+    def writing(self, contents: Contents, chunks: Shape, leasing: Leasing) -> Iterator[Run]:
+        keeper, name = self._leased(leasing)
+        if self.member:
+            self.member.begin(keeper, self._in_place_of_old, contents.coordinates.keys())
+            if self._in_place_of_old:
+                self._check(contents, leasing)
         units, record = self._format(contents, chunks), self._call(contents)
         marker = self._resumed
         if not marker or (marker.sums != contents.sums and not marker.copying):
@@ -83,17 +101,36 @@ class StoredOutput(ABC):
             marker = Marker(
                 secrets.token_hex(8), record, document, contents.depth, self.updating, sums=contents.sums
             )
-        with keeper.held(self.location) as held:
-            with storage_errors(f"out: creating {self.location}"):
-                self._check_fits(contents)  # again: workers may have taken long
-                if self._look() != self._seen:
-                    raise self._overtaken()
-                current = marker if marker.copying else replace(marker, record=record)
-                run = self.run_type(held, current, units, self.options, self._publish)
-                run.marker.write(held.lease)
-                remove_journals(held.lease, but=marker.run)
-                self._begin(run)
-            yield run
+        with storage_errors(f"out: creating {self.location}"):
+            self._check_fits(contents)  # again: workers may have taken long
+            if self._look() != self._seen:
+                raise self._overtaken()
+            current = marker if marker.copying else replace(marker, record=record)
+            run = self.run_type(keeper, name, current, units, self.options, self._publish)
+            run.marker.write(run.lease)
+            remove_journals(run.lease, but=marker.run)
+            self._begin(run)
+        yield run
+
+    def _check(self, contents: Contents, leasing: Leasing) -> Json | None:
+        with storage_errors(f"out: opening {self.location}"):
+            self._check_fits(contents)
+            marker, record = self._seen = self._look()
+            sealed = marker and marker.run == record.get("run")  # and cut off while it was tidying up
+            if self._already_applied(record, marker if sealed else None, contents):
+                return self._tidied(record, leasing)
+            if marker and not sealed:
+                self._resumed = marker if self._resumes(marker, contents) else None
+                return None
+            return self._tidied(record, leasing) if self._holds(record, contents) else None
+
+    def _leased(self, leasing: Leasing) -> tuple[LeaseKeeper, str]:
+        """Give the lease that covers it, and its name under that lease."""
+        return (
+            (leasing(self.member.group.location), self.member.name)
+            if self.member
+            else (leasing(self.location), "")
+        )
 
     def _already_applied(self, record: Json, sealed: Marker | None, contents: Contents) -> bool:
         return False
@@ -131,15 +168,15 @@ class StoredOutput(ABC):
         just_begun = not marker and record.get("unfinished")
         return read_marker(self.location) if just_begun else marker, record
 
-    def _tidied(self, record: Json) -> Json:
-        """Of a run that was cut off after it had sealed the output."""
+    def _tidied(self, record: Json, leasing: Leasing) -> Json:
+        """Remove what a run has left that was cut off after it had sealed the output."""
         marker, _ = self._seen
         # Some object stores go on listing folders that have been emptied.
         remains = self.location.child(RUN_FOLDER if self.location.folder else LEASES)
         left_over = marker.run == record.get("run") if marker else remains.list_names()
         if left_over and not self.options.dry_run:
-            with keeper.held(self.location) as held:
-                if self._look() != self._seen:  # it was alive, and its result is its own caller's
-                    raise self._overtaken()
-                tidy(held.lease)
+            keeper, name = self._leased(leasing)
+            if self._look() != self._seen:  # it was alive, and its result is its own caller's
+                raise self._overtaken()
+            tidy(keeper.lease.within(name))
         return record

@@ -67,5 +67,11 @@ def refresh_consolidated(groups: Sequence[Location]) -> None:
     """A group that lists its members in its own metadata would otherwise show the old ones."""
     for group in groups:
         if group.get_json("zarr.json").get("consolidated_metadata"):
-            with warnings.catch_warnings(action="ignore"):  # that consolidation is not in the v3 standard
-                zarr.consolidate_metadata(group.store)
+            consolidate(group)
+
+
+@retried
+def consolidate(group: Location) -> None:
+    """List a group's members in its own metadata, without which xarray warns."""
+    with warnings.catch_warnings(action="ignore"):  # that consolidation is not in the v3 standard
+        zarr.consolidate_metadata(group.store, zarr_format=3)

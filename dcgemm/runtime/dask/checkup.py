@@ -12,12 +12,13 @@ from typing import Any
 from dask.system import CPU_COUNT
 from distributed import Client, Worker
 
+from dcgemm.backends.cpu.target import host_target
 from dcgemm.errors import DcgemmError
 from dcgemm.io.access import Access, Trial
-from dcgemm.runtime.dask.client import in_background
-from dcgemm.runtime.dask.health import Roster
-from dcgemm.runtime.dask.survey import make_offer
-from dcgemm.runtime.workspace import Sealed
+from dcgemm.runtime.dask.health import WorkerHealth
+from dcgemm.runtime.dask.internals import in_background
+from dcgemm.runtime.dask.worker import Sealed, describe
+from dcgemm.runtime.workers.info import THIS_PROCESS, WorkerInfo, describe_worker
 from dcgemm.version import __version__
 
 # A call that any Python can load, unlike one of ours.
@@ -50,13 +51,13 @@ def scheduler_version(client: Client, timeout: float) -> str | None:
     return None
 
 
-def examine(roster: Roster, count: int, trial: Trial | None, timeout: float) -> list[Checkup]:
+def examine(health: WorkerHealth, count: int, trial: Trial | None, timeout: float) -> list[Checkup]:
     """The workers that are there once `count` of them have come, or the time is up."""
     deadline = time.monotonic() + timeout
-    while len(addresses := roster.working()) < count and time.monotonic() < deadline:
+    while len(addresses := health.working()) < count and time.monotonic() < deadline:
         time.sleep(0.1)
-    steps = (partial(_examine, roster.client, address, trial, timeout) for address in sorted(addresses))
-    under_way = [in_background(roster.client, step) for step in steps]
+    steps = (partial(_examine, health.client, address, trial, timeout) for address in sorted(addresses))
+    under_way = [in_background(health.client, step) for step in steps]
     return [checkup.result() for checkup in under_way]
 
 
@@ -82,21 +83,32 @@ async def _examine(client: Client, address: str, trial: Trial | None, timeout: f
     return found
 
 
+def examine_threads(slots: int, trial: Trial | None) -> Checkup:
+    """Examine this process, in which a job without a cluster runs."""
+    found = Checkup(address=THIS_PROCESS, version=__version__, **_figures(describe_worker(slots, gpus=True)))
+    return replace(found, **asyncio.run(_access(Sealed.of(trial)))) if trial else found
+
+
 async def _resources(dask_worker: Worker) -> dict[str, Any]:
-    offer = await make_offer(None, True, dask_worker)
-    assert not isinstance(offer, DcgemmError), "it has no sources to find fault with"
+    info = await describe(None, True, dask_worker)
+    assert not isinstance(info, DcgemmError), "it has no sources to find fault with"
+    return _figures(info)
+
+
+def _figures(info: WorkerInfo) -> dict[str, Any]:
+    target = host_target()
     return {
         "host": socket.gethostname(),
-        "threads": offer.slots,
+        "threads": info.slots,
         "cores": CPU_COUNT,
-        "vectors": offer.target.name,
-        "vector_bits": 8 * offer.target.vector_bytes,
-        "memory_limit": offer.memory_limit or None,
-        "budget": offer.capacity,
-        "gpu": offer.gpu and offer.gpu.kind.name,
-        "gpu_memory": offer.gpu and offer.gpu.memory,
-        "no_gpu": offer.no_gpu or None,
-        "problem": None if offer.running else "it is paused or retiring",
+        "vectors": target.name,
+        "vector_bits": 8 * target.vector_bytes,
+        "memory_limit": info.memory_limit or None,
+        "budget": info.capacity,
+        "gpu": info.gpu and info.gpu.kind.name,
+        "gpu_memory": info.gpu and info.gpu.memory,
+        "no_gpu": info.no_gpu or None,
+        "problem": None if info.running else "it is paused or retiring",
     }
 
 

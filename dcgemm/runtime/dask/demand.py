@@ -12,21 +12,17 @@ _MOST_DEMAND = 2000
 class Demand:
     """Tells an adaptive cluster that there is more work than the windows show, with tasks that cannot run."""
 
-    def __init__(self, client: Client, count: int) -> None:
-        """Dask expects each of `count` unknown tasks to take half a second."""
-        self._client, self._count, self._futures = client, min(count, _MOST_DEMAND), list[Future[Any]]()
+    def __init__(self, client: Client) -> None:
+        self._client, self._futures = client, list[Future[Any]]()
 
-    def adjust(self, wanted: bool) -> None:
-        if not wanted:
-            self.withdraw()
-        elif self._count and not self._futures:
+    def set(self, count: int) -> None:
+        """Ask for `count` tasks, each of which Dask expects to take half a second. Zero withdraws them."""
+        if not count:
+            while self._futures:
+                self._futures.pop().release()
+        elif not self._futures:
             key = f"demand-0{secrets.token_hex(8)}"
-            keys = [(key, index) for index in range(self._count)]
+            keys = [(key, index) for index in range(min(count, _MOST_DEMAND))]
             self._futures = self._client.get(
                 {k: Task(k, int) for k in keys}, keys, resources={key: 1}, sync=False
             )
-
-    def withdraw(self) -> None:
-        for future in self._futures:
-            future.release()
-        self._futures = []

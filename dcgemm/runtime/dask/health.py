@@ -3,20 +3,20 @@
 import concurrent.futures
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from distributed import Client
 
-from dcgemm.errors import ClusterError
-from dcgemm.runtime.dask.client import in_background
-from dcgemm.runtime.workspace import WorkerUnavailableError
+from dcgemm.errors import ClusterError, WorkerUnavailableError
+from dcgemm.runtime.dask.internals import in_background, worker_states
 
 _SCHEDULER_PATIENCE = 20  # seconds
 _WORKER_PATIENCE = 10
 _GLANCE = 0.25
 
 
-class Roster:
+class WorkerHealth:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.scheduler = str(client.scheduler and client.scheduler.address)
@@ -24,23 +24,22 @@ class Roster:
         self._signs_of_life: dict[str, tuple[float, float]] = {}  # the scheduler's time of the last, and ours
 
     @property
-    def embedded(self) -> bool:
+    def in_process(self) -> bool:
         return self.scheduler.startswith("inproc")
 
     @property
     def interval(self) -> float:
-        """Seconds between roll calls. Like Dask's heartbeats, they slow down on a large cluster."""
+        """The seconds between polls. Like Dask's heartbeats, they slow down on a large cluster."""
         return max(0.5, len(self._signs_of_life) / 200)
 
     def working(self) -> set[str]:
         """The workers that have not been paused, retiring or silent for long."""
-        client: Any = self.client
-        workers = self._from_scheduler(lambda: client.scheduler.identity(n_workers=-1))["workers"]
+        workers = self._from_scheduler(partial(worker_states, self.client))
         now, signs = time.monotonic(), {}
         for address, worker in workers.items():
             beat, heard = self._signs_of_life.get(address, (worker["last_seen"], now))
-            # A worker in this process is silent only while it is busy, and the embedded one seldom beats.
-            alive = worker["status"] == "running" and (worker["last_seen"] != beat or self.embedded)
+            # A worker in this process is silent only while it is busy.
+            alive = worker["status"] == "running" and (worker["last_seen"] != beat or self.in_process)
             signs[address] = worker["last_seen"], now if alive else heard
         self._signs_of_life = signs
         meters = (worker["metrics"].get("dcgemm", {}) for worker in workers.values())

@@ -11,14 +11,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dcgemm.algorithms.product.context import ProductContext
+from dcgemm.algorithms.product.epilogues.scale import Scale
 from dcgemm.algorithms.product.folds import Fold, Folds
-from dcgemm.algorithms.product.graph import GraphBuilder
-from dcgemm.algorithms.product.plan.assignment import Share, assign
+from dcgemm.algorithms.product.graph import ProductBuilder
+from dcgemm.algorithms.product.plan.assignment import assign
 from dcgemm.algorithms.product.plan.extents import output_chunks
-from dcgemm.algorithms.product.plan.planner import make_plan
 from dcgemm.algorithms.product.plan.tiling import Tiling
 from dcgemm.algorithms.product.problem import Problem
+from dcgemm.algorithms.product.spec import Factor, ProductSpec
 from dcgemm.backends.cuda.gpu import H100
 from dcgemm.backends.cuda.model import CudaModel
 from dcgemm.backends.cuda.routes import Route
@@ -26,9 +26,10 @@ from dcgemm.backends.model import KernelModel, Side
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import cells, intersect, size_of, whole
 from dcgemm.core.resources import Resources
-from dcgemm.io.operand import Operand
 from dcgemm.io.sink import memory_layout
+from dcgemm.runtime.plan import Share
 from dcgemm.runtime.stage import Release, Send
+from tests.algorithms.product.models import make_plan
 from tests.oracle import TYPES, raises
 
 MiB = 1 << 20
@@ -66,7 +67,7 @@ def random_request(seed):
     a_batch, b_batch = (tuple(pick(length, length, 1) for length in batch) for _ in Side)
     shape = (*np.broadcast_shapes(a_batch, b_batch), m, n)
     a, b = layout((*a_batch, m, k)), layout((*b_batch, n, k))
-    problem = Problem(dtype, shape, k, a, b, pick(None, None, layout(shape)))
+    problem = Problem(dtype, shape, k, a, b, Scale(), pick(None, None, layout(shape)))
     slots = pick((1,), (2,), (8,), (2, 2), (4, 1), (3, 2, 1), (4,) * 5)
     resources = Resources(slots, pick(24, 48, 128, 1024) * MiB, remote=len(slots) > 1 or pick(True, False))
     out = pick(layout(shape), chunked(shape, dtype, output_chunks(problem, resources.memory)))
@@ -112,11 +113,11 @@ class Replay:
         self.writes = Counter()  # by (region, partial)
         self.values, self.live = {}, defaultdict(dict)
         a, b, c = (
-            layout and Operand(SimpleNamespace(layout=layout, dtype=problem.dtype))
+            layout and Factor(SimpleNamespace(layout=layout, dtype=problem.dtype))
             for layout in (problem.a, problem.b, problem.c)
         )
-        job = ProductContext(problem.dtype, None, (a, b), c, None)
-        builders = [GraphBuilder(plan, job, not plan.resources.remote) for _ in plan.resources.slots]
+        spec = ProductSpec(problem.dtype, None, (a, b), c, None)
+        builders = [ProductBuilder(plan, spec, not plan.resources.remote) for _ in plan.resources.slots]
         folds = Folds(problem.depth)
         for turn in plan.assignments():
             work, builder = turn.share, builders[turn.worker]
@@ -137,7 +138,7 @@ class Replay:
             live[task.key] = instruction.nbytes
             if earlier := instruction.succeeds:
                 live[task.key], live[earlier] = live[earlier], 0
-            self.flops += instruction.flops
+            self.flops += instruction.amount * bool(self.plan.problem.depth)
             self.values[task.key] = getattr(self, task.func.__name__)(*arguments)
         self.peak = max(self.peak, sum(live.values()))
 
@@ -262,7 +263,7 @@ def test_the_same_request_gives_the_same_plan(seed):
 
 def test_part_of_a_patch_keeps_the_patchs_blocks():
     tiling = Tiling((100, 100), (40, 40), (16, 16), 1, 1, 1, Side.A, 1, 1)
-    assert tiling.blocks_along(0, range(130, 150), 150) == [
+    assert list(tiling.blocks_along(0, range(130, 150), 150)) == [
         (range(100, 140), range(116, 132)),
         (range(100, 140), range(132, 140)),
         (range(140, 150), range(140, 150)),
@@ -314,7 +315,7 @@ def bracketed(terms):
 def test_huge_problems_give_a_plan(length, chunk, resources):
     dtype, shape = np.dtype("complex64"), (length, length)
     operand = chunked(shape, dtype, (chunk, chunk))
-    problem = Problem(dtype, shape, length, operand, operand)
+    problem = Problem(dtype, shape, length, operand, operand, Scale())
     plan = make_plan(
         problem,
         chunked(shape, dtype, output_chunks(problem, resources.memory)),

@@ -7,14 +7,15 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from dcgemm.algorithms.product.epilogues.scale import Scale
 from dcgemm.algorithms.product.folds import Folds
-from dcgemm.algorithms.product.plan.planner import make_plan
 from dcgemm.algorithms.product.plan.remainder import Remainder
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.backends.model import KernelModel
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import cells, size_of, whole
 from dcgemm.core.resources import Resources
+from tests.algorithms.product.models import make_plan
 
 SEEDS = range(40)
 
@@ -35,7 +36,7 @@ def random_plan(rng):
         (3, 2, *rng.integers(1, 700, 3).tolist()),
     )
     problem = Problem(
-        np.dtype("complex64"), (*batch, m, n), k, layout((*batch, m, k)), layout((*batch, n, k))
+        np.dtype("complex64"), (*batch, m, n), k, layout((*batch, m, k)), layout((*batch, n, k)), Scale()
     )
     kernel = KernelModel("model", (6, 32), 8, 80e9, 6e9, depth_panel=256, scratch=256 << 10)
     resources = Resources(pick((1,), (4,), (2, 2), (3, 2, 1)), pick(24, 48, 256) << 20, remote=True)

@@ -15,7 +15,7 @@ from distributed import Client, LocalCluster
 import dcgemm
 from dcgemm.backends.cuda.backend import DeviceSpace
 from dcgemm.backends.cuda.gpu import find_gpu
-from dcgemm.runtime.pool import Pool
+from dcgemm.runtime.workers.pool import Pool
 from tests.gpus import gpu
 from tests.oracle import TYPES, assert_product, raises, random, stored
 

@@ -13,9 +13,8 @@ from dcgemm.backends.cuda.gpu import H100, FoundGpu, Gpu
 from dcgemm.backends.cuda.model import choose_route
 from dcgemm.backends.cuda.routes import Route
 from dcgemm.cli.main import main
-from dcgemm.runtime import gpus
-from dcgemm.runtime.dask.survey import gpu_resources_of, own_offer
-from dcgemm.runtime.gpus import GpuInfo
+from dcgemm.runtime.workers import info
+from dcgemm.runtime.workers.info import GpuInfo, Workers, describe_worker
 from tests.oracle import assert_product, raises, random
 
 GiB = 1 << 30
@@ -25,7 +24,7 @@ A100 = Gpu(False, 108, 2, "NVIDIA A100")
 
 @pytest.fixture
 def an_h100(monkeypatch):
-    monkeypatch.setattr(gpus, "find_gpu", lambda: FoundGpu(H100, b"1", 79 * GiB, 80 * GiB))
+    monkeypatch.setattr(info, "find_gpu", lambda: FoundGpu(H100, b"1", 79 * GiB, 80 * GiB))
 
 
 @pytest.fixture
@@ -122,7 +121,7 @@ class TestWithAnH100:
 
 
 def test_a_short_job_never_wakes_the_gpu(monkeypatch):
-    monkeypatch.setattr(gpus, "find_gpu", lambda: pytest.fail("the GPU was looked for"))
+    monkeypatch.setattr(info, "find_gpu", lambda: pytest.fail("the GPU was looked for"))
     a = random((50, 50))
     assert dcgemm.gemm(a, a).report.device == "cpu"
 
@@ -149,13 +148,13 @@ class TestWithoutAGpu:
 
 def test_workers_share_their_machines_cores_and_any_gpu_that_they_have_in_common():
     def worker(host, uuid):
-        return replace(own_offer(1), gpu=GpuInfo(H100, uuid, 80 * GiB, 78 * GiB, 0, host, 32))
+        return replace(describe_worker(1), gpu=GpuInfo(H100, uuid, 80 * GiB, 78 * GiB, 0, host, 32))
 
-    apart = gpu_resources_of([worker("x", b"1"), worker("x", b"2"), worker("y", b"3")], None, None)
+    apart = Workers([worker("x", b"1"), worker("x", b"2"), worker("y", b"3")], None, None).gpu_resources
     assert (apart.slots, apart.device_memory) == ((16, 16, 16), 60 * GiB)
     together = [worker("x", b"1"), worker("x", b"1")]
-    assert gpu_resources_of(together, None, None).device_memory == 30 * GiB
-    assert gpu_resources_of(together, None, 70 * GiB).device_memory == 39 * GiB
+    assert Workers(together, None, None).gpu_resources.device_memory == 30 * GiB
+    assert Workers(together, None, 70 * GiB).gpu_resources.device_memory == 39 * GiB
 
 
 def test_a_fast_result_is_not_taken_for_a_full_one(tmp_path):

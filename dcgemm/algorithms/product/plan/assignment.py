@@ -7,14 +7,7 @@ from dataclasses import dataclass
 
 from dcgemm.algorithms.product.plan.tiling import Tiling
 from dcgemm.core.region import Region, Shape, size_of, whole
-
-
-@dataclass(frozen=True)
-class Share:
-    """A patch and a range of K: the work that a worker takes at one time, and loses if it dies."""
-
-    patch: Region
-    depth: range
+from dcgemm.runtime.plan import Share
 
 
 @dataclass(frozen=True)

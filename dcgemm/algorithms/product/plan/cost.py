@@ -22,8 +22,6 @@ _SCHEDULER_SECONDS = 2.1e-3  # per task, one at a time for the whole cluster
 _HOP_SECONDS = 8e-3  # from the end of a task to the start of one that waited for it
 _DEVICE_TASK_SECONDS = 10e-3  # beside a GPU, one at a time: readers and writers contend for the GIL
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
-_FRESH_RATE = 3e9  # bytes per second of memory touched for the first time
-_SLOWEST_FRESH_RATE = 0.4e9  # in a virtual machine whose host has taken the pages back
 
 _MOST_STEPS = 128  # per share: the scheduler remembers every task behind a partial sum
 _LEAST_SHARE_SECONDS = 2.0
@@ -58,7 +56,7 @@ def share_steps(
 ) -> int:
     """How far along K a patch goes before its sum is stored: soon, if storing costs next to nothing."""
     steps = max(1, ceil_div(problem.depth, tiling.step_depth))
-    if problem.reduction:  # the output has no room for its sums
+    if not problem.epilogue.cuts_depth:
         return steps
     *batch, m, n = tiling.patch
     term_seconds = problem.step_flops * max(resources.slots) / worker_rate(kernel, resources)
@@ -104,8 +102,7 @@ def cost(
         work, step, ramp = _pace_on_device(problem, kernel, tiling, load, slots, workers)
     else:
         work, step, ramp = _pace_on_cores(problem, kernel, tiling, load, slots, workers)
-    # A reduction gains little from more memory, so it is planned for the machines on which that costs most.
-    ramp += memory / (_SLOWEST_FRESH_RATE if problem.reduction else _FRESH_RATE) / slots
+    ramp += memory / problem.epilogue.fresh_rate / slots
     if cuts:  # the last fold reads its partial sums one after another
         ramp += results.task_seconds * (1 + min(cuts, workers)) / 2 + 3 * _HOP_SECONDS
 
@@ -224,7 +221,8 @@ def _product_seconds(problem: Problem, kernel: KernelModel, tiling: Tiling) -> f
     fetched = (m * across + n * down) * problem.depth * kernel.packed_itemsize
     fetched += 2 * m * n * ceil_div(problem.depth, tiling.depth) * kernel.itemsize
     arithmetic = problem.step_flops * m * n * problem.depth / kernel.flop_rate
-    share = (
-        min(1, (1 + max(kernel.tile) / n) / 2) if problem.hermitian else 1
-    )  # tiles on the diagonal are whole
-    return batch * share * (arithmetic + fetched / _STREAM_RATE)
+    return (
+        batch
+        * problem.structure.arithmetic_share(max(kernel.tile), n)
+        * (arithmetic + fetched / _STREAM_RATE)
+    )

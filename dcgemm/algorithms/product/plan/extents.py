@@ -42,5 +42,4 @@ def output_chunks(problem: Problem, memory: int, large: bool = False) -> Shape:
         rows * min(x.unit[-1], problem.depth) * x.itemsize for rows, x in ((m, problem.a), (n, problem.b))
     )
     most = max(1, memory // (8 * pads + 1), CHUNK_BYTES_RANGE[0] // (m * n * problem.dtype.itemsize))
-    chunks = nested_chunks(chunks, along, most * m * n)
-    return (*chunks[:-2], *[min(chunks[-2:])] * 2) if problem.hermitian else chunks
+    return problem.structure.chunks(nested_chunks(chunks, along, most * m * n))

@@ -6,7 +6,7 @@ from dcgemm.algorithms.product.plan.tiling import Tiling, padded, pieces
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.backends.model import DeviceModel, KernelModel, Side
 from dcgemm.core.layout import Layout
-from dcgemm.core.region import ceil_div, shape_of, whole
+from dcgemm.core.region import shape_of, whole
 from dcgemm.core.resources import Resources
 from dcgemm.runtime.memory import Footprint
 
@@ -35,17 +35,9 @@ def footprint(
         writer += combined * problem.c.itemsize + problem.c.scratch
     scratch = tiling.writers * writer
 
-    patch_bytes = math.prod(patch) * problem.dtype.itemsize
-    window, strips = 0, 1
-    if reduction := problem.reduction:
-        strips = ceil_div(min(out.unit[-1], problem.shape[-1]), patch[-1])
-        blocks = pieces(patch[-1], tiling.pad[-1], tiling.block[-1])  # each may cut a group at both ends
-        groups = strips * patch[-1] // reduction.length + 2 * blocks
-        patch_bytes = math.prod(patch[:-1]) * groups * reduction.sum_type(problem.dtype).itemsize
-        window += (STEPS_IN_FLIGHT + (strips > 1)) * patch_bytes
-        scratch += window * on_device
-        if reduction.with_a and min(tiling.depth, tiling.block[-1]) < problem.depth:  # no pad of A will do
-            window += STEPS_IN_FLIGHT * kernel.packed_bytes(Side.A, patch)
+    finishing = problem.epilogue.memory(problem, out, kernel, tiling)
+    window, patch_bytes = finishing.held + finishing.pads, finishing.result
+    scratch += finishing.held * on_device
     if resources.remote:  # what is in the caller's memory travels whole, and is copied once on the way
         window += 2 * patch_bytes * out.resident
         window += 2 * math.prod(patch) * problem.c.itemsize if problem.c and problem.c.resident else 0
@@ -58,20 +50,21 @@ def footprint(
     along = list(map(pieces, problem.shape, patch))
     tiles = map(padded, patch[-2:], tiling.pad[-2:], kernel.tile)
     rounded = whole((*patch[:-2], *tiles))
+    shared = problem.structure.shares_pads(0, 0)
     for side in Side:
         layout, shape = problem.operand(side), (*shape_of(problem.feeding(side, rounded)), tiling.depth)
-        twin = side is Side.B and problem.hermitian and along[-1] == 1
+        twin = side is Side.B and shared and along[-1] == 1
         step = kernel.twin_bytes(shape) if twin else kernel.packed_bytes(side, shape)
         if layout.resident and resources.remote:
             step += 2 * math.prod(shape) * layout.itemsize
         constant = one_step and all(n == 1 for axis, n in enumerate(along) if problem.spans(side, axis))
         # Products go row by row, so the next step's pads of A can take the place of finished ones.
-        by_rows = side is Side.A and not (one_step or problem.hermitian) and tiling.pad[:-2] == patch[:-2]
+        by_rows = side is Side.A and not (one_step or shared) and tiling.pad[:-2] == patch[:-2]
         ahead = 0 if constant else (STEPS_IN_FLIGHT - 1) * (tiling.pad[-2] / patch[-2] if by_rows else 1)
         window += math.ceil(step * tiling.splits * (1 + ahead))
 
     sums, block = kernel.sum_bytes(shape_of(rounded)) * tiling.splits, kernel.sum_bytes(tiling.block)
-    if problem.reduction and one_step:
+    if one_step and not finishing.keeps_sums:
         sums = 0
     window += sums
     if math.prod(along) > 1 or cut_along_k:  # the next patch starts while this one is written
@@ -79,7 +72,7 @@ def footprint(
     running = 0 if one_step else min(sums, at_once * block)
     running += at_once * kernel.working_bytes(tuple(map(min, tiling.block, patch)), tiling.depth)
     reader = max(problem.a.scratch, problem.b.scratch) + kernel.scratch
-    tasks = 3 * chains(tiling) * share_steps * strips  # at most, behind the partial sums of a share
+    tasks = 3 * chains(tiling) * share_steps * finishing.strips  # at most, behind the partial sums of a share
     records = 0 if resources.remote else tasks * _TASK_RECORD
     scratch += tiling.readers * reader + records
     if not on_device:

@@ -1,9 +1,9 @@
-"""The one planner, and the plan that it makes."""
+"""A product's plan, and the function that makes one."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -11,36 +11,45 @@ from dask.utils import format_bytes, format_time
 
 from dcgemm.algorithms.product.plan.assignment import Assignment, assign
 from dcgemm.algorithms.product.plan.cost import Cost, cost
-from dcgemm.algorithms.product.plan.extents import output_chunks
+from dcgemm.algorithms.product.plan.memory import PRODUCTS_QUEUED, STEPS_IN_FLIGHT, chains
 from dcgemm.algorithms.product.plan.search import Search
-from dcgemm.algorithms.product.plan.tiling import Tiling, count, divide
-from dcgemm.algorithms.product.plan.traffic import least_read
+from dcgemm.algorithms.product.plan.tiling import Tiling, count, divide, pieces
+from dcgemm.algorithms.product.plan.traffic import least_read, result_writes
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.backends.model import DeviceModel, KernelModel, Side
-from dcgemm.core.diagonal import on_diagonal, transposed
-from dcgemm.core.display import PrintedPlan
+from dcgemm.backends.protocol import Backend
+from dcgemm.backends.registry import Requirement
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, Shape
 from dcgemm.core.resources import Resources
-from dcgemm.errors import InputValueError
-from dcgemm.runtime.memory import Footprint, budget_error
+from dcgemm.errors import InputValueError, OverBudgetError
+from dcgemm.runtime.memory import NOTHING_FITS, Footprint, largest_need
+from dcgemm.runtime.plan import BlockGrid, Plan, by
+from dcgemm.runtime.stage import Needs
 
 _MOST_SIMULATED = 20_000  # shares; with more, the last wave hardly matters and the closed form stands in
-_NOTHING_FITS = "even the smallest blocks do not fit"
 
 
 @dataclass(frozen=True, repr=False)
-class ProductPlan(PrintedPlan):
-    """How a job will run. It prints for people, and `to_dict()` is JSON. The fields are not public."""
+class ProductPlan(Plan):
+    """How a dense product will run."""
 
     problem: Problem
     out: Layout
-    kernel: KernelModel
+    backend: Backend[Any, Any]
     resources: Resources
     tiling: Tiling
     memory: Footprint
     cost: Cost
     held: int  # bytes of a result that is kept in the worker's own process
+    chunks: Shape
+    strip: int  # the columns of a patch that are computed together
+    chains: int  # the partial sums of such a strip
+    hardware: Requirement | None = field(default=None, kw_only=True)
+
+    @property
+    def kernel(self) -> KernelModel:
+        return self.backend.model
 
     def assignments(self) -> Iterator[Assignment]:
         problem = self.problem
@@ -54,11 +63,40 @@ class ProductPlan(PrintedPlan):
         )
 
     def combine_regions(self, patch: Region) -> Iterator[Region]:
-        """What a patch writes, which for a Hermitian product includes its mirror image."""
+        """Yield what each of a patch's combines writes."""
         for region in itertools.product(*map(divide, patch, self.tiling.combine_extent(self.out.unit))):
-            yield region
-            if self.problem.hermitian and not on_diagonal(patch):
-                yield transposed(region)
+            yield from self.problem.structure.filled(region, patch)
+
+    @property
+    def needs(self) -> Needs:
+        """What its stage takes of each worker."""
+        space, contexts = self.backend.space, {"pad": self.tiling.readers, "combine": self.tiling.writers}
+        return Needs(
+            self.memory,
+            contexts | ({"product": PRODUCTS_QUEUED} if space else {}),
+            in_hand=2 * STEPS_IN_FLIGHT,
+            products=STEPS_IN_FLIGHT * self.chains,
+            # Dask asks for no more threads than tasks.
+            demand=math.ceil(2 * self.cost.work) + self.cost.shares if self.resources.remote else 0,
+            hardware=self.hardware,
+            space=space,
+        )
+
+    def grid(self) -> BlockGrid:
+        problem, tiling = self.problem, self.tiling
+
+        def blocks(axis: int) -> Iterator[range]:
+            for side in divide(range(problem.shape[axis]), tiling.patch[axis]):
+                yield from (block for _, block in tiling.blocks_along(axis, side, problem.shape[axis]))
+
+        counts = tuple(map(pieces, problem.shape, tiling.patch, tiling.pad, tiling.block))
+        return BlockGrid(
+            problem.shape, counts, blocks, problem.depth, problem.structure.filled, problem.computed
+        )
+
+    @property
+    def amount(self) -> tuple[int, str]:
+        return (self.flops, "FLOP") if self.problem.depth else (math.prod(self.problem.shape), "element")
 
     @property
     def flops(self) -> int:
@@ -67,11 +105,6 @@ class ProductPlan(PrintedPlan):
     @property
     def blocks(self) -> int:
         return self.cost.blocks
-
-    @property
-    def sums(self) -> str:
-        """What a partial sum's range stands for. Those of two kinds do not add up."""
-        return "K"
 
     def portion(self, span: range) -> Fraction:
         """How much of an element's work a partial sum with this range holds."""
@@ -137,11 +170,11 @@ class ProductPlan(PrintedPlan):
         excess = f", {d['bytes_read'] / bound:.2f}× the lower bound of {format_bytes(bound)}" if bound else ""
         rate = f"{self.kernel.flop_rate / 1e9:.0f} GFLOP/s"
         return {
-            "product": f"{_by(*self.problem.shape, d['k'])} ({axes}), {d['dtype']}",
-            "kernel": f"{d['kernel']}, tiles of {_by(*d['tile'])}",
+            "product": f"{by(*self.problem.shape, d['k'])} ({axes}), {d['dtype']}",
+            "kernel": f"{d['kernel']}, tiles of {by(*d['tile'])}",
             "workers": f"{d['workers']:,}, with {d['slots']:,} slots in all",
-            "patches": f"{d['patches']:,} of {_by(*d['patch'])}",
-            "blocks": f"{d['blocks']:,} of {_by(*d['block'])}, {d['block_depth']:,} deep{split}",
+            "patches": f"{d['patches']:,} of {by(*d['patch'])}",
+            "blocks": f"{d['blocks']:,} of {by(*d['block'])}, {d['block_depth']:,} deep{split}",
             "tasks": f"{d['tasks']:,}",
             "peak memory": f"{format_bytes(d['peak_memory'])} per worker, of {format_bytes(d['memory'])}",
             "on the GPU": self.resources.device_memory
@@ -153,68 +186,64 @@ class ProductPlan(PrintedPlan):
         }
 
 
-def _by(*extents: int) -> str:
-    return " × ".join(f"{extent:,}" for extent in extents)
-
-
-def make_plan(
-    problem: Problem, out: Layout, kernel: KernelModel, resources: Resources, held: int = 0
+def plan_product(
+    problem: Problem,
+    out: Callable[[Shape], Layout],
+    backend: Backend[Any, Any],
+    resources: Resources,
+    held: int = 0,
 ) -> ProductPlan:
-    """Plan within both budgets of `resources`. The result takes `held` bytes of the first."""
+    """Plan within both budgets of `resources`. The result takes `held` bytes of the first.
+
+    `out` gives the output's layout if these chunks are proposed for it.
+    """
+
+    def planned(room: int, large: bool) -> ProductPlan:
+        chunks = problem.epilogue.chunks(problem, room, large)
+        return _plan(problem, problem.epilogue.product_layout(out(chunks)), chunks, backend, resources, held)
+
+    try:
+        return planned(
+            min(resources.memory - held, resources.buffer_memory), isinstance(backend.model, DeviceModel)
+        )
+    except InputValueError:
+        return planned(0, False)  # the smallest chunks, so that a refusal names the true least budget
+
+
+def _plan(
+    problem: Problem, out: Layout, chunks: Shape, backend: Backend[Any, Any], resources: Resources, held: int
+) -> ProductPlan:
     budget, resources = resources.memory, replace(resources, memory=max(resources.memory - held, 1))
     if not math.prod(problem.shape):
         ones = (1,) * len(problem.shape)
-        nothing = (
-            Tiling(ones, ones, ones, 1, 1, 1, Side.A, 1, 1),
-            Footprint(0, 0, 0),
-            Cost(),
-        )
-        return ProductPlan(problem, out, kernel, resources, *nothing, held)
-    cause = _largest_need(problem, out, held)
-    if problem.hermitian:  # the mirror image of whole units must be whole units
-        side = math.lcm(*out.unit[-2:])
-        if side > 4 * max(out.unit[-2:]):
-            cause = f"out's oblong chunks are mirrored in squares of {side:,} (use square chunks)"
-        out = replace(out, unit=(*out.unit[:-2], side, side))
-    search = Search(problem, out, kernel, resources)
+        nothing = Tiling(ones, ones, ones, 1, 1, 1, Side.A, 1, 1), Footprint(0, 0, 0), Cost()
+        return ProductPlan(problem, out, backend, resources, *nothing, held, chunks, 1, 1)
+
+    factors = {"ab"[side]: problem.operand(side) for side in problem.structure.sides if problem.depth}
+    cause = largest_need(factors | {"c": problem.c, "out": out}, held)
+    unit = problem.structure.granule(out.unit)  # what whole units fill must be whole units
+    if unit[-1] > 4 * max(out.unit[-2:]):
+        cause = f"out's oblong chunks are mirrored in squares of {unit[-1]:,} (use square chunks)"
+    out = replace(out, unit=unit)
+    search = Search(problem, out, backend.model, resources)
     least = search.footprint(search.smallest())
     if least.total > resources.memory:
-        raise budget_error(budget, least.total + held, cause)
+        raise OverBudgetError(budget, least.total + held, cause)
     if least.device > resources.device_memory:
-        raise budget_error(resources.device_memory, least.device, _NOTHING_FITS, "device_memory")
-    tiling = search.best()
-    memory = search.footprint(tiling)
-    return ProductPlan(
-        problem,
-        out,
-        kernel,
-        resources,
-        tiling,
-        memory,
-        cost(problem, out, kernel, resources, tiling, memory.total),
-        held,
+        raise OverBudgetError(resources.device_memory, least.device, NOTHING_FITS, "device_memory")
+
+    best = search.best()
+    memory = search.footprint(best)
+    # The search's patch may be a strip of a write unit. A share takes the whole unit, which has one writer.
+    *outer, strip = best.patch
+    columns = max(strip, min(unit[-1], problem.shape[-1]))
+    assert out.exact or columns % unit[-1] == 0 or columns >= problem.shape[-1]
+    tiling = replace(best, patch=(*outer, columns))
+    costs = replace(
+        cost(problem, out, backend.model, resources, best, memory.total),
+        bytes_written=round(result_writes(problem, out, tiling).nbytes),
     )
-
-
-def plan_with_chunks(
-    problem: Problem, out: Callable[[Shape], Layout], kernel: KernelModel, resources: Resources, held: int = 0
-) -> tuple[ProductPlan, Shape]:
-    """A plan, and the chunks that it proposes for the output. `out` says what would come of a proposal."""
-    room = min(resources.memory - held, resources.buffer_memory)
-    chunks = output_chunks(problem, room, large=isinstance(kernel, DeviceModel))
-    try:
-        return make_plan(problem, out(chunks), kernel, resources, held), chunks
-    except InputValueError:
-        chunks = output_chunks(problem, 0)  # the smallest, so that a refusal names the true least budget
-    return make_plan(problem, out(chunks), kernel, resources, held), chunks
-
-
-def _largest_need(problem: Problem, out: Layout, held: int) -> str:
-    layouts = {"a": problem.a, "b": problem.b} if problem.depth else {}
-    needs = [(held, f"the result takes {format_bytes(held)} in memory (give `out` to store it instead)")]
-    for name, layout in (layouts | {"c": problem.c, "out": out}).items():
-        if layout:
-            chunk = format_bytes(layout.unit_bytes)
-            needs.append((layout.scratch, f"{name} is stored in units of {chunk}, which are handled whole"))
-    size, cause = max(needs)
-    return cause if size > 1 << 20 else _NOTHING_FITS
+    strip = strip if columns == strip else strip - strip % best.pad[-1]
+    return ProductPlan(
+        problem, out, backend, resources, tiling, memory, costs, held, chunks, strip, chains(best)
+    )

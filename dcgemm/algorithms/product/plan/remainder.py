@@ -6,10 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
-from dcgemm.algorithms.product.plan.assignment import Share
 from dcgemm.algorithms.product.plan.planner import ProductPlan
-from dcgemm.core.diagonal import around_diagonal, transposed
 from dcgemm.core.region import Region, cell_of, cells, cut, size_of, whole
+from dcgemm.runtime.plan import Share
 
 Covered = tuple[range, ...]
 """The ranges of K for which a sum is stored, apart and in order. All of K is the result."""
@@ -18,7 +17,7 @@ Covered = tuple[range, ...]
 class Remainder:
     def __init__(self, plan: ProductPlan, kept: Mapping[Region, Covered]) -> None:
         """`kept` is by write unit."""
-        self.plan, self.kept = plan, _with_mirror_images(plan, kept) if plan.problem.hermitian else kept
+        self.plan, self.kept = plan, _complete(plan, kept)
 
     @property
     def flops_done(self) -> int:
@@ -72,24 +71,24 @@ class Remainder:
             if axis + 1 < len(region):
                 yield from self._boxes(box, axis + 1)
                 continue
-            for part in around_diagonal(box) if self.plan.problem.hermitian else [box]:
+            for part in self.plan.problem.structure.parts(box):
                 if self.plan.problem.computed(part):
                     yield part, progress(slabs[0])[0]
 
 
-def _with_mirror_images(plan: ProductPlan, kept: Mapping[Region, Covered]) -> dict[Region, Covered]:
-    """By the plan's square units: the ranges that are stored for all of one, and all of its mirror image."""
+def _complete(plan: ProductPlan, kept: Mapping[Region, Covered]) -> dict[Region, Covered]:
+    """Find, by the plan's units, the ranges that are stored for all of a unit and all that it fills."""
     elements: dict[Region, Counter[range]] = defaultdict(Counter)
     for unit, covered in kept.items():
         elements[cell_of(unit, plan.out.unit, plan.problem.shape)].update(
             dict.fromkeys(covered, size_of(unit))
         )
 
-    def complete(square: Region) -> set[range]:
-        return {span for span, count in elements.get(square, {}).items() if count == size_of(square)}
+    def stored(unit: Region) -> set[range]:
+        return {span for span, count in elements.get(unit, {}).items() if count == size_of(unit)}
 
-    both = {square: complete(square) & complete(transposed(square)) for square in elements}
-    return {square: tuple(sorted(spans, key=lambda k: k.start)) for square, spans in both.items() if spans}
+    found = ((unit, set.intersection(*map(stored, plan.problem.structure.filled(unit)))) for unit in elements)
+    return {unit: tuple(sorted(spans, key=lambda k: k.start)) for unit, spans in found if spans}
 
 
 def _gaps(depth: range, covered: Covered) -> Iterator[range]:

@@ -41,20 +41,16 @@ class Search:
         self.ladders: list[list[int]] = [
             *(ladder(n, input_chunk(problem, axis), granules[axis]) for axis, n in enumerate(problem.shape)),
             ladder(depth, self._depth_chunk, 1),
-            list(geometric(2 * slots)),
+            list(geometric(2 * slots)) if problem.epilogue.cuts_depth else [1],
             list(geometric(32 * slots)),
             list(geometric(4 * slots)),
             list(geometric(2 * slots)),
-            list(Side),
+            list(problem.structure.sides),
             list(Side) if self.axes > 2 else [Side.A],
         ]
-        if problem.hermitian:  # patches are square, and advance along rows
-            self.ladders[self.axes - 1], self.ladders[-2] = [0], [Side.A]
-        if problem.reduction:  # K is never cut, but a write unit may stream past in strips of columns
-            units = self.ladders[self.axes - 1]
-            strips = ladder(problem.shape[-1], input_chunk(problem, self.axes - 1), 64)
-            units[:0] = (strip for strip in strips if strip < min(units[0], out.unit[-1]))
-            self.ladders[self.axes + 1] = [1]
+        columns = self.ladders[self.axes - 1]
+        strips = (width for width in problem.epilogue.strip_widths(problem, out) if width < columns[0])
+        columns[:] = sorted({problem.structure.columns(0, width) for width in (*strips, *columns)})
         self.scores: dict[Point, float] = {}
         self._trials = 0.0
 
@@ -63,9 +59,9 @@ class Search:
 
     @functools.cached_property
     def _smallest(self) -> Point:
-        """The lowest rungs. But a reduction's shares are never cut, so tiny steps pile up tasks."""
+        """The lowest rungs. But where K is never cut into shares, tiny steps would pile up tasks."""
         point = (0,) * len(self.ladders)
-        for which in (self.axes, self.axes - 1) * 2 if self.problem.reduction else ():
+        for which in () if self.problem.epilogue.cuts_depth else (self.axes, self.axes - 1) * 2:
             moves = ((*point[:which], rung, *point[which + 1 :]) for rung in range(len(self.ladders[which])))
             point = min(moves, key=lambda move: self.footprint(self._tiling(move)).total)
         return point
@@ -154,12 +150,11 @@ class Search:
         *patch, depth, splits, blocks, readers, writers, kept, aligned = map(
             list.__getitem__, self.ladders, point
         )
-        if self.problem.hermitian:
-            patch[-1] = patch[-2]
+        patch[-1] = self.problem.structure.columns(*patch[-2:])
         pad, block = subdivide(self.problem, self.kernel.tile, tuple(patch), blocks, Side(aligned))
         splits = max(1, min(splits, ceil_div(self.problem.depth, depth)))
         grain = step = depth * splits
-        if self.problem.reduction:
+        if not self.problem.epilogue.cuts_depth:
             grain = max(step, self.problem.depth)
         elif step < self.problem.depth and depth % self._depth_chunk == 0:
             grain = round_up(ceil_div(step, _GRAINS_PER_STEP), self._depth_chunk)

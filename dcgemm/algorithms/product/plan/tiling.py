@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.backends.model import Side
-from dcgemm.core.region import Region, Shape, ceil_div, cells, round_up, whole
+from dcgemm.core.region import Region, Shape, ceil_div, cell_of, cells, round_up, whole
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class Tiling:
         for patch in cells(whole([shape[axis] for axis in order]), [self.patch[axis] for axis in order]):
             yield tuple(patch[axis] for axis in order)
 
-    def blocks_along(self, axis: int, span: range, length: int) -> list[tuple[range, range]]:
-        """(pad, block) for each block that touches `span`, which is all or part of one side of a patch.
+    def blocks_along(self, axis: int, span: range, length: int) -> Iterator[tuple[range, range]]:
+        """Yield (pad, block) for each block that touches `span`, which is all or part of a patch's side.
 
         A resumed part keeps the patch's blocks, since on a GPU the bits depend on a block's shape.
         """
-        side = range(length)[span.start - span.start % self.patch[axis] :][: self.patch[axis]]
+        [side] = cell_of((span,), self.patch[axis:][:1], (length,))
         pairs = (
             (pad, block) for pad in divide(side, self.pad[axis]) for block in divide(pad, self.block[axis])
         )
-        return [(pad, block) for pad, block in pairs if block.start < span.stop and span.start < block.stop]
+        return ((pad, block) for pad, block in pairs if block.start < span.stop and span.start < block.stop)
 
     def combine_extent(self, unit: Shape) -> Shape:
         """What one combine writes: the write units that about one block covers."""
@@ -61,8 +61,9 @@ class Tiling:
         )
 
 
-def divide(span: range, extent: int) -> list[range]:
-    return [span[start : start + extent] for start in range(0, len(span), extent)]
+def divide(span: range, extent: int) -> Iterator[range]:
+    """Cut a span into parts of `extent`, counted from its start."""
+    return (span[start : start + extent] for start in range(0, len(span), extent))
 
 
 @functools.lru_cache(4096)
@@ -77,7 +78,7 @@ def pieces(length: int, *extents: int) -> int:
 def count(problem: Problem, *extents: Shape) -> int:
     """How many patches or blocks take work, once the result has been divided by each of these in turn."""
     *batch, down, across = map(pieces, problem.shape, *extents)
-    return math.prod(batch) * (down * (down + 1) // 2 if problem.hermitian else down * across)
+    return math.prod(batch) * problem.structure.count(down, across)
 
 
 @functools.lru_cache(4096)
@@ -89,9 +90,7 @@ def padded(length: int, *extents: int) -> int:
     return full * padded(extents[0], *extents[1:]) + padded(rest, *extents[1:])
 
 
-def subdivide(
-    problem: Problem, tile: tuple[int, int], patch: Shape, blocks: int, aligned: Side
-) -> tuple[Shape, Shape]:
+def subdivide(problem: Problem, tile: Shape, patch: Shape, blocks: int, aligned: Side) -> tuple[Shape, Shape]:
     """The pad and block that cut a patch into about `blocks` blocks.
 
     Batches are shared out first, since that repeats nothing. Along them, pads follow the chunks of `aligned`.
@@ -101,10 +100,9 @@ def subdivide(
     for extent in batch:
         parts.append(min(extent, blocks))
         blocks = ceil_div(blocks, parts[-1])
-    if problem.hermitian:  # one pad serves both sides of a patch on the diagonal
-        tile = math.lcm(*tile), math.lcm(*tile)
+    tile = problem.structure.granule(tile)
     down = max(1, min(round(math.sqrt(blocks * m / n)), blocks, ceil_div(m, tile[0])))
-    parts += [down, down if problem.hermitian else ceil_div(blocks, down)]
+    parts += [down, problem.structure.columns(down, ceil_div(blocks, down))]
 
     pad, block = [], []
     for axis, (extent, count, granule) in enumerate(

@@ -44,7 +44,7 @@ class Transfer:
 
 def least_read(problem: Problem, memory: int) -> int:
     """In bytes: the inputs once, or 2·M·N·K/√S elements for a budget of S elements if that is more."""
-    factors = (problem.a, problem.b)[: 1 if problem.hermitian else 2] if problem.flops else ()
+    factors = map(problem.operand, problem.structure.sides) if problem.flops else ()
     once = sum(_bytes_once(x) for x in (*factors, problem.c) if x)
     elements = (
         2
@@ -60,34 +60,17 @@ def _bytes_once(layout: Layout) -> int:
 
 
 def factor_reads(problem: Problem, kernel: KernelModel, tiling: Tiling, workers: int) -> list[Transfer]:
-    if not problem.hermitian:
-        return [_operand_reads(problem, kernel, tiling, side, workers) for side in Side]
-    cuts = [
-        *zip(problem.shape[:-1], tiling.patch, tiling.pad, strict=False),
-        (problem.depth,) * 2 + (tiling.depth,),
-    ]
-    read, side = _one_pass(problem.a, cuts), ceil_div(problem.shape[-1], tiling.patch[-1])
-    # A patch on the diagonal reads one band of A for both its sides, and the others two, unless one is kept.
-    beside = side * (side - 1) // 2
-    bands = (
-        side + beside + (min(beside, (side - 1) * workers) if tiling.step_depth >= problem.depth else beside)
-    )
-    packing = (bands + side) / side * math.prod(problem.a.shape) * kernel.packed_itemsize / kernel.pack_rate
-    passes = bands / side
-    return [
-        Transfer(
-            passes * read.tasks, passes * read.nbytes, passes * read.seconds + packing, passes * read.waiting
-        )
-    ]
+    """Count the pads of each factor that is read."""
+    return [_operand_reads(problem, kernel, tiling, side, workers) for side in problem.structure.sides]
 
 
 def _operand_reads(
     problem: Problem, kernel: KernelModel, tiling: Tiling, side: Side, workers: int
 ) -> Transfer:
-    """The pads of one operand."""
     layout = problem.operand(side)
     cuts = [(1, 1, 1)] * (len(problem.shape) - 1) + [(problem.depth, problem.depth, tiling.depth)]
-    repeats, in_a_row, constant = 1, 1, tiling.step_depth >= problem.depth
+    one_step = tiling.step_depth >= problem.depth
+    repeats, in_a_row, constant = 1, 1, one_step
     for axis in reversed(tiling.axis_order):
         patches = ceil_div(problem.shape[axis], tiling.patch[axis])
         if problem.spans(side, axis):
@@ -97,10 +80,13 @@ def _operand_reads(
             in_a_row *= patches
         else:
             repeats *= patches
-    repeats *= min(in_a_row, workers)
+    across = ceil_div(problem.shape[-1], tiling.patch[-1])
+    reads, packs = problem.structure.passes(repeats * min(in_a_row, workers), across, workers, one_step)
     read = _one_pass(layout, cuts)
     packing = math.prod(layout.shape) * kernel.packed_itemsize / kernel.pack_rate
-    return Transfer(*(repeats * x for x in (read.tasks, read.nbytes, read.seconds + packing, read.waiting)))
+    return Transfer(
+        reads * read.tasks, reads * read.nbytes, reads * read.seconds + packs * packing, reads * read.waiting
+    )
 
 
 def result_writes(problem: Problem, out: Layout, tiling: Tiling) -> Transfer:

@@ -12,17 +12,21 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from dcgemm.algorithms.product.plan.assignment import Assignment, Share
+from dcgemm.algorithms.product.plan.assignment import Assignment
 from dcgemm.algorithms.product.plan.cost import Cost
-from dcgemm.algorithms.product.plan.memory import DEVICE_PAGE, PARTIALS_HELD
+from dcgemm.algorithms.product.plan.memory import DEVICE_PAGE, PARTIALS_HELD, chains
 from dcgemm.algorithms.product.plan.planner import ProductPlan
 from dcgemm.algorithms.product.plan.tiling import Tiling
 from dcgemm.algorithms.product.problem import Problem
-from dcgemm.backends.model import DeviceModel, KernelModel, Side
+from dcgemm.backends.model import DeviceModel, Side
+from dcgemm.backends.protocol import Hemv
+from dcgemm.backends.provider import Triangle
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Shape, ceil_div
 from dcgemm.core.resources import Resources
 from dcgemm.runtime.memory import Footprint
+from dcgemm.runtime.plan import Share
+from dcgemm.runtime.stage import Needs
 
 MOST_VECTORS = 8
 _LEAST_LENGTH = 1024  # a smaller matrix takes less time to read than a task does to start
@@ -41,7 +45,7 @@ class HemvPlan(ProductPlan):
         return "rows of the triangle"
 
     def assignments(self) -> Iterator[Assignment]:
-        """Shares of about equal area, cut between chunks."""
+        """Deal out shares of about equal area, cut between chunks."""
         length, grain, workers = self.problem.depth, self.tiling.grain, len(self.resources.slots)
         edges = range(0, length + grain, grain)
         cuts = {
@@ -57,6 +61,12 @@ class HemvPlan(ProductPlan):
             wave, worker = divmod(number, workers)
             yield Assignment(share, worker, wave / waves, (wave + 1) / waves)
 
+    @property
+    def needs(self) -> Needs:
+        """Each share is one product, which reads."""
+        needs, readers = super().needs, self.tiling.readers
+        return replace(needs, contexts=needs.contexts | {"product": readers}, in_hand=readers + 1)
+
     def to_dict(self) -> dict[str, Any]:
         """Its `splits` run side by side, but each on a share of its own; and only a triangle must be read."""
         figures = super().to_dict()
@@ -66,25 +76,21 @@ class HemvPlan(ProductPlan):
         return figures | {"splits": 1, "bytes_read_bound": min(half, figures["bytes_read"])}
 
     def portion(self, span: range) -> Fraction:
-        """These rows' share of the triangle."""
+        """Give these rows' share of the triangle."""
         start, stop = (Fraction(edge, self.problem.depth) for edge in (span.start, span.stop))
         return stop**2 - start**2 if self.lower else (1 - start) ** 2 - (1 - stop) ** 2
 
 
 def plan_hemv(
     problem: Problem,
-    side: Side,
-    lower: bool,
+    triangle: Triangle,
     out: Callable[[Shape], Layout],
-    kernel: KernelModel,
-    working_bytes: Callable[[int], int],
+    backend: Hemv[Any, Any],
     resources: Resources,
     held: int,
-) -> tuple[HemvPlan, Shape] | None:
-    """A plan and the output's chunks. None if the product is not of this kind, or its sums do not fit.
-
-    `working_bytes` is what a running sweep takes beside a sum of so many elements.
-    """
+) -> HemvPlan | None:
+    """Plan it, unless there are too many vectors for one pass to pay, or its sums do not fit."""
+    side, kernel = triangle.side, backend.model
     matrix, vectors = problem.operand(side), problem.operand(Side(1 - side))
     length, count, matrices = problem.depth, vectors.shape[-2], math.prod(problem.shape[:-2])
     if length < _LEAST_LENGTH or not 0 < count <= MOST_VECTORS or not matrices:
@@ -106,7 +112,7 @@ def plan_hemv(
         window = (readers + 1) * size * (6 if resources.remote else 2)
         scratch = readers * max(matrix.scratch, vectors.scratch) + layout.scratch + addend
         scratch += (readers + PARTIALS_HELD) * size * layout.resident
-        memory = Footprint(window, readers * working_bytes(length * count), scratch)
+        memory = Footprint(window, readers * backend.working_bytes(length * count), scratch)
         if on_device:  # every task stages its copies, and what is sent stays on the host
             scratch += (2 * readers + 1) * kernel.scratch + window * resources.remote
             memory = replace(memory, scratch=scratch, device=memory.buffers + 4 * (readers + 1) * DEVICE_PAGE)
@@ -132,4 +138,5 @@ def plan_hemv(
         work=arithmetic if on_device else work,
         steady=work / min(readers * len(resources.slots), shares * matrices),
     )
-    return HemvPlan(problem, layout, kernel, budget, tiling, memory, cost, held, side, lower, shares), chunks
+    planned = problem, layout, backend, budget, tiling, memory, cost, held, chunks, chunks[-1], chains(tiling)
+    return HemvPlan(*planned, side, triangle.lower, shares)

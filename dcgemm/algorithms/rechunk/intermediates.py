@@ -11,10 +11,10 @@ from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, Shape
 from dcgemm.io.checkpoint.journal import Journal
 from dcgemm.io.checkpoint.replay import sound_claims
-from dcgemm.io.outputs.protocol import Each
 from dcgemm.io.sink import Partial, Sink
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
+from dcgemm.io.tasks import Mapper
 from dcgemm.io.zarr.scratch import describe_scratch
 from dcgemm.io.zarr.sink import ZarrSink
 from dcgemm.io.zarr.source import ZarrSource
@@ -22,8 +22,8 @@ from dcgemm.io.zarr.units import UnitFormat
 
 
 def intermediate_layouts(out: Location, shape: Shape, dtype: DType, chunks: Shape) -> tuple[Layout, Layout]:
-    """To write it, and to read it."""
-    source = describe_scratch("a stage", out, shape, dtype, chunks)
+    """Say how such an array is written, and how it is read."""
+    source = describe_scratch("an intermediate array", out, shape, dtype, chunks)
     return UnitFormat(source.array, out, dtype).layout, source.layout
 
 
@@ -43,21 +43,23 @@ class Intermediates:
             assert isinstance(out, ZarrSink)
             place, dtype = out.lease.location, out.format.dtype
             journal = Journal(place, f"{out.journal.run}/stages/{name}")
-            source = describe_scratch("a stage", place.child(journal.staged), out.layout.shape, dtype, chunks)
+            source = describe_scratch(
+                "an intermediate array", place.child(journal.staged), out.layout.shape, dtype, chunks
+            )
             self.sources.append(replace(source, lease=out.lease))
             units = UnitFormat(source.array, source.location, dtype)
             self.sinks.append(_IntermediateSink(units, out.lease, journal, staging=False))
         self.keep_from(0)
 
-    def kept(self, number: int, each: Each) -> Iterable[Region]:
+    def kept(self, number: int, mapper: Mapper) -> Iterable[Region]:
         """The chunks that earlier runs have stored, and are still sound."""
-        return sound_claims(self.sinks[number], each)
+        return sound_claims(self.sinks[number], mapper)
 
     def keep_from(self, number: int) -> None:
-        """Remove the stages before this one, and those of other plans."""
+        """Remove the arrays before this one, and those of other plans."""
         if isinstance(out := self._out, ZarrSink):
             folder = out.lease.location.child(f"{out.journal.folder}/stages")
             with storage_errors(f"out: tidying {out.lease.location}"):
                 for name in set(folder.list_names()) - set(self._names[number:]):
-                    out.check()  # after the listing, which therefore has no successor's stage
+                    out.check()  # after the listing, which therefore has no successor's array
                     folder.child(name).delete_all()

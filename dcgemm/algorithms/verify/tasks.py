@@ -1,9 +1,9 @@
 """Checks a result on the workers, patch by patch."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from dcgemm.algorithms.verify.tolerance import Scales, judge
 from dcgemm.core.arrays import Array
 from dcgemm.core.region import Region, cells, shape_of, size_of, whole
 from dcgemm.io.context import IOContext
+from dcgemm.io.tasks import MapTasks
 from dcgemm.runtime.executor import Executor
 
 
@@ -32,15 +33,15 @@ class Findings:
 
 
 def examine(claim: Claim, problem: Problem, executor: Executor, held: int) -> Findings:
-    """`held` bytes of the budget are taken already."""
-    resources = (executor.beside_caller() if _resident(claim) else executor).resources
+    """Check a claim. `held` bytes of the budget are taken already."""
+    resources = executor.workers.able_to_use(claim.resident).resources
     findings = Findings()
 
     def check(box: Region, widths: tuple[int, ...]) -> None:
         scheme = plan_check(problem, claim.result.source.layout, shape_of(box), resources, held, widths)
         patches = (placed(cell, box) for cell in cells(whole(shape_of(box)), scheme.extents[:-1]))
         if scheme.shares == 1:
-            executor.each(_Errand(claim, scheme, _both_passes), patches, lambda _, found: findings.add(found))
+            executor.map(_tasks(claim, scheme, _both_passes, ((patch, 0) for patch in patches), findings.add))
         else:
             for patch in patches:
                 findings.add(_check_in_shares(claim, scheme, patch, executor))
@@ -53,35 +54,26 @@ def examine(claim: Claim, problem: Problem, executor: Executor, held: int) -> Fi
     return findings
 
 
-@dataclass(frozen=True)
-class _Errand:
-    """Its items are patches, or shares of the one patch that it was given."""
-
-    claim: Claim
-    scheme: Scheme
-    work: Callable[[Sketcher], Any]
-    patch: Region | None = None
-    stream: ClassVar[str] = "verify"
-
-    @property
-    def scratch(self) -> int:
-        return self.scheme.scratch
-
-    @property
-    def resident(self) -> bool:
-        return _resident(self.claim)
-
-    def check(self) -> None:
-        for operand in self.claim.operands:
-            operand.source.check()
-
-    def __call__(self, item: Any, context: IOContext, stop_if_closed: Callable[[], None]) -> Any:
-        patch, share = (self.patch, item) if self.patch else (item, 0)
-        return self.work(Sketcher(self.claim, self.scheme, patch, share, context, stop_if_closed))
+def _tasks(
+    claim: Claim,
+    scheme: Scheme,
+    work: Callable[[Sketcher], Any],
+    shares: Iterable[tuple[Region, int]],
+    deliver: Callable[[Any], None],
+) -> MapTasks[tuple[Region, int], Any]:
+    """Describe one task for each share of a patch."""
+    stores, function = [operand.source for operand in claim.operands], partial(_sketch, claim, scheme, work)
+    return MapTasks("verify", function, shares, stores, scheme.scratch, lambda _, value: deliver(value))
 
 
-def _resident(claim: Claim) -> bool:
-    return any(operand.source.layout.resident for operand in claim.operands)
+def _sketch(
+    claim: Claim,
+    scheme: Scheme,
+    work: Callable[[Sketcher], Any],
+    share: tuple[Region, int],
+    context: IOContext,
+) -> Any:
+    return work(Sketcher(claim, scheme, *share, context))
 
 
 def _both_passes(sketcher: Sketcher) -> Findings:
@@ -94,12 +86,12 @@ def _check_in_shares(claim: Claim, scheme: Scheme, patch: Region, executor: Exec
         totals: list[Array] = []
 
         @np.errstate(all="ignore")
-        def add(_: Hashable, terms: Sequence[Array]) -> None:
+        def add(terms: Sequence[Array]) -> None:
             totals[:] = totals or map(np.zeros_like, terms)
             for total, term in zip(totals, terms, strict=True):
                 total += term
 
-        executor.each(_Errand(claim, scheme, work, patch), range(scheme.shares), add)
+        executor.map(_tasks(claim, scheme, work, ((patch, share) for share in range(scheme.shares)), add))
         return totals
 
     scales = Scales(*summed(Sketcher.weigh))

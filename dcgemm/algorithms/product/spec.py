@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from dcgemm.algorithms.product.structure import Structure
 from dcgemm.backends.protocol import Backend
 from dcgemm.core.arrays import Array, DType, Piece
 from dcgemm.core.layout import Layout
-from dcgemm.core.reduction import Reduction
 from dcgemm.core.region import Region, shape_of
 from dcgemm.io.context import IOContext
 from dcgemm.io.sink import Partial, Sink
@@ -48,36 +48,33 @@ class Outbox:
 
 
 def parcels_of(sink: Sink) -> list[tuple[Region, Partial, Array]] | None:
-    """What a task must send back, if it could not write it."""
+    """Give what a task must send back, since it could not write it."""
     return sink.parcels if isinstance(sink, Outbox) else None
 
 
 @dataclass(frozen=True)
-class ProductContext:
-    """sink = alpha·A·B + beta·C."""
+class ProductSpec:
+    """sink = alpha·A·B + beta·C, or what the epilogue makes of that."""
 
-    dtype: DType
+    dtype: DType  # of what the sink takes
     backend: Backend[Any, Any]
     factors: tuple[Factor, ...]  # A and B as (*batch, M or N, K); none if they are not read
     addend: Factor | None
     sink: Sink
     alpha: complex = 1
     beta: complex = 0
-    uplo: str | None = None  # of a Hermitian product: which of it is written, "L", "U" or "full"
-    reduction: Reduction | None = None  # alpha scales its sums
+    structure: Structure = field(default_factory=Structure)
 
-    def portable(self) -> "ProductContext":
-        """The job for a worker in another process."""
-        written = self.reduction.result_type(self.dtype) if self.reduction else self.dtype
+    def portable(self) -> "ProductSpec":
         return replace(
             self,
             factors=tuple(factor.portable() for factor in self.factors),
             addend=self.addend and self.addend.portable(),
-            sink=Outbox(self.sink.layout, written) if self.sink.layout.resident else self.sink,
+            sink=Outbox(self.sink.layout, self.dtype) if self.sink.layout.resident else self.sink,
         )
 
     def sink_for_task(self) -> Sink:
-        """An outbox holds one task's parcels."""
+        """Give the sink, or an outbox of the task's own."""
         return replace(self.sink, parcels=[]) if isinstance(self.sink, Outbox) else self.sink
 
     def check(self) -> None:

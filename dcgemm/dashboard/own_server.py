@@ -1,0 +1,51 @@
+"""Serves the page and the metrics of jobs that have no cluster, from a thread of the caller's process."""
+
+import asyncio
+import functools
+import importlib.util
+import os
+import threading
+
+from tornado.httpserver import HTTPServer
+from tornado.netutil import bind_sockets
+from tornado.web import Application, RequestHandler
+
+from dcgemm.dashboard.serving import Board, routes_of
+
+_starting = threading.Lock()
+
+
+class OwnServer:
+    """It listens on loopback, on any free port."""
+
+    def __init__(self) -> None:
+        sockets = bind_sockets(0, "127.0.0.1")
+        self.address = f"http://127.0.0.1:{sockets[0].getsockname()[1]}/dcgemm"
+        self._board, self._loop = Board(lambda _: True), asyncio.new_event_loop()
+        routes = routes_of(self._board, "", within_dask=False)
+        routes += [("/metrics", _Metrics)] if importlib.util.find_spec("prometheus_client") else []
+        application = Application(routes, log_function=lambda _: None)
+        self._loop.call_soon(lambda: HTTPServer(application).add_sockets(sockets))
+        threading.Thread(target=self._loop.run_forever, name="dcgemm-page", daemon=True).start()
+
+    def publish(self, text: str) -> None:
+        self._loop.call_soon_threadsafe(self._board.publish, "", text)
+
+
+class _Metrics(RequestHandler):
+    def get(self) -> None:
+        import prometheus_client  # it is optional
+
+        self.set_header("Content-Type", prometheus_client.CONTENT_TYPE_LATEST)
+        self.write(prometheus_client.generate_latest())
+
+
+def own_server() -> OwnServer:
+    with _starting:
+        return _server_of(os.getpid())
+
+
+@functools.cache
+def _server_of(process: int) -> OwnServer:
+    """A forked process has none of its parent's threads, and so starts a server of its own."""
+    return OwnServer()

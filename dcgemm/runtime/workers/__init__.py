@@ -1,0 +1,1 @@
+"""What a job knows of its workers, and what it holds on each of them."""
