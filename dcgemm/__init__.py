@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from dcgemm.api.views.samples import samples
     from dcgemm.api.views.steering import steering
     from dcgemm.api.views.view import View, open
-    from dcgemm.runtime.verdict import Verdict
+    from dcgemm.runtime.reporting.verdict import Verdict
 
 __all__ = [
     "DcgemmError",

@@ -8,7 +8,7 @@ import zarr
 import dcgemm
 from dcgemm.core.region import size_of
 from dcgemm.dashboard.state import JobState, Title
-from dcgemm.runtime import events
+from dcgemm.runtime.reporting import events
 
 
 def a_million_blocks(folder, shares):

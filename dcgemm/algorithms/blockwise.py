@@ -34,12 +34,12 @@ from dcgemm.io.sink import Sink
 from dcgemm.io.source import Source, read_into
 from dcgemm.io.tasks import MapTasks
 from dcgemm.io.zarr.metadata import Json
-from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.map import MapPlan, PlannedWork
 from dcgemm.runtime.memory import largest_need, peak_memory, tasks_allowed
 from dcgemm.runtime.operation import Operation
 from dcgemm.runtime.plan import Share
+from dcgemm.runtime.reporting.events import Resumed
 from dcgemm.runtime.workers.info import Workers
 
 _CHUNK_BYTES = 2 << 20  # of the largest array in one call, were it complex128

@@ -33,11 +33,11 @@ from dcgemm.io.outputs.destination import open_output, refuse_overlap
 from dcgemm.io.outputs.group import GroupOutput
 from dcgemm.io.zarr.metadata import Json
 from dcgemm.runtime import job as runtime
-from dcgemm.runtime.events import StepsPlanned
 from dcgemm.runtime.memory import naming_least_budget
 from dcgemm.runtime.operation import Operation
 from dcgemm.runtime.plan import Plan
-from dcgemm.runtime.report import Report
+from dcgemm.runtime.reporting.events import StepsPlanned
+from dcgemm.runtime.reporting.report import Report
 
 P = ParamSpec("P")
 

@@ -11,7 +11,7 @@ from dcgemm.io.formats.planned import PlannedSource
 from dcgemm.io.opening import ZarrGroup
 from dcgemm.io.zarr.coordinates import Coordinates
 from dcgemm.runtime.plan import Plan
-from dcgemm.runtime.report import Report
+from dcgemm.runtime.reporting.report import Report
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from dcgemm.api.gemm import state_gemm
 from dcgemm.api.types import CallOptions, Op, OperandLike
 from dcgemm.core.options import Options
 from dcgemm.errors import InputValueError
-from dcgemm.runtime.verdict import Verdict
+from dcgemm.runtime.reporting.verdict import Verdict
 
 
 def verify(

@@ -6,7 +6,7 @@ from typing import Any
 from dask.utils import format_time
 
 from dcgemm.dashboard.state import Title
-from dcgemm.runtime import events
+from dcgemm.runtime.reporting import events
 
 _INTERVAL = 60  # seconds between lines on the progress
 

@@ -17,7 +17,7 @@ from dcgemm.errors import DcgemmError, InputValueError
 from dcgemm.io.storage.retry import without_credentials
 from dcgemm.runtime.cluster import Cluster
 from dcgemm.runtime.dask.cluster import DaskCluster
-from dcgemm.runtime.events import Connected, Event, Listener, StepBegan
+from dcgemm.runtime.reporting.events import Connected, Event, Listener, StepBegan
 
 _INTERVAL = 1.0  # seconds between updates
 _BRIEF = 0.5  # seconds: without a cluster, a shorter job pays for nothing but a list of its events

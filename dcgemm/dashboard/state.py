@@ -11,9 +11,9 @@ from dcgemm.dashboard.blocks import BlockMap
 from dcgemm.dashboard.limit import find_limit, occupancy, streams
 from dcgemm.dashboard.timeline import Timeline
 from dcgemm.dashboard.workers import Worker, WorkerTable
-from dcgemm.runtime import events
 from dcgemm.runtime.plan import Plan
-from dcgemm.runtime.progress import Progress
+from dcgemm.runtime.reporting import events
+from dcgemm.runtime.reporting.progress import Progress
 
 _RECENT = 120  # polls, or about a minute
 _LONGEST_TEXT = 1000

@@ -12,9 +12,9 @@ from dask.typing import Key
 
 from dcgemm.errors import ClusterError, ComputeError, DcgemmError, WorkerUnavailableError
 from dcgemm.io.tasks import MapTasks
-from dcgemm.runtime import events
 from dcgemm.runtime.cluster import Cluster, Outcome
 from dcgemm.runtime.map import MapStage, PlannedWork
+from dcgemm.runtime.reporting import events
 from dcgemm.runtime.stage import Receipt, Stage
 from dcgemm.runtime.threads import ThreadCluster
 from dcgemm.runtime.window import Window

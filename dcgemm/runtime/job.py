@@ -25,7 +25,6 @@ from dcgemm.io.outputs.protocol import Contents
 from dcgemm.io.storage.location import Location
 from dcgemm.io.views.base import leaves
 from dcgemm.io.zarr.metadata import Json
-from dcgemm.runtime import events
 from dcgemm.runtime.cluster import Cluster
 from dcgemm.runtime.connect import connect
 from dcgemm.runtime.executor import Executor
@@ -33,8 +32,9 @@ from dcgemm.runtime.fingerprints import OperandFingerprints
 from dcgemm.runtime.memory import naming_least_budget
 from dcgemm.runtime.operation import Operation
 from dcgemm.runtime.plan import Plan
-from dcgemm.runtime.progress import ProgressBar
-from dcgemm.runtime.report import Report, Tally
+from dcgemm.runtime.reporting import events
+from dcgemm.runtime.reporting.progress import ProgressBar
+from dcgemm.runtime.reporting.report import Report, Tally
 from dcgemm.runtime.staging import staged
 from dcgemm.runtime.workers.info import Workers, describe_worker
 

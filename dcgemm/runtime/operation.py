@@ -18,7 +18,7 @@ from dcgemm.io.zarr.metadata import Json
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.fingerprints import OperandFingerprints
 from dcgemm.runtime.plan import Plan
-from dcgemm.runtime.verdict import Verdict
+from dcgemm.runtime.reporting.verdict import Verdict
 from dcgemm.runtime.workers.info import CALLER_MEMORY, Workers
 from dcgemm.version import __version__
 

@@ -31,9 +31,9 @@ from dcgemm.io.outputs.protocol import Contents, Output, Run
 from dcgemm.io.sink import AxesSink
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import viewed_region
-from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.operation import Operation, Verification
+from dcgemm.runtime.reporting.events import Resumed
 from dcgemm.runtime.workers.info import WorkerInfo, Workers
 
 _WORTH_WAKING_A_GPU = 0.25  # seconds on the cores: the first job on a GPU waits a second or two for CUDA

@@ -15,11 +15,11 @@ from dcgemm.io.outputs.destination import refuse_overlap
 from dcgemm.io.outputs.protocol import Contents, Output, Run
 from dcgemm.io.tasks import MapTasks
 from dcgemm.io.zarr.metadata import Json
-from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.map import PlannedWork
 from dcgemm.runtime.operation import Operation
 from dcgemm.runtime.plan import Share
+from dcgemm.runtime.reporting.events import Resumed
 from dcgemm.runtime.workers.info import Workers
 
 

@@ -13,10 +13,10 @@ from dcgemm.io.formats.csr import Csr
 from dcgemm.io.sink import Sink
 from dcgemm.io.source import Source
 from dcgemm.io.tasks import MapTasks
-from dcgemm.runtime.events import Resumed
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.map import MapPlan, PlannedWork
 from dcgemm.runtime.operation import Operation
+from dcgemm.runtime.reporting.events import Resumed
 from dcgemm.runtime.workers.info import Workers
 
 P = TypeVar("P", bound=MapPlan)

@@ -17,9 +17,9 @@ from dcgemm.core.options import Options
 from dcgemm.core.region import index
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView
-from dcgemm.runtime.events import Verified
 from dcgemm.runtime.executor import Executor
-from dcgemm.runtime.verdict import Verdict
+from dcgemm.runtime.reporting.events import Verified
+from dcgemm.runtime.reporting.verdict import Verdict
 from dcgemm.runtime.workers.info import Workers
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from dask.utils import format_bytes, format_time
 
 from dcgemm.core.display import html_table
-from dcgemm.runtime.events import Counted, Event, Resumed, TaskEnded, WorkerJoined, WorkerLeft
 from dcgemm.runtime.plan import Plan
+from dcgemm.runtime.reporting.events import Counted, Event, Resumed, TaskEnded, WorkerJoined, WorkerLeft
 
 
 @dataclass(frozen=True)

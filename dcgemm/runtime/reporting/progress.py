@@ -5,7 +5,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dcgemm.runtime.events import Event, Resumed, StageBegan, StepBegan, StepsPlanned, TaskEnded, WorkerLeft
+from dcgemm.runtime.reporting.events import (
+    Event,
+    Resumed,
+    StageBegan,
+    StepBegan,
+    StepsPlanned,
+    TaskEnded,
+    WorkerLeft,
+)
 
 _STYLE = "{percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {elapsed} gone, {remaining} left"
 _STYLE_OF_STEPS = "{percentage:3.0f}%|{bar}| {desc}, {elapsed} gone, {remaining} left"
