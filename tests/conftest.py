@@ -23,7 +23,9 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000, derandomize=False)
 settings.load_profile("quick")
 
-_LONG_FILES = "docs cluster faults contract memory s3 verify resume reductions page series campaign"
+_LONG_FILES = (
+    "docs cluster faults contract memory s3 s3_servers verify resume reductions page series campaign"
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -14,6 +14,7 @@ from dcgemm.cli.printing import show
 from dcgemm.core.arrays import Array
 from dcgemm.core.options import Options
 from dcgemm.errors import ComputeError
+from dcgemm.io.storage.deletion import delete_file
 
 _STRIP = 512  # rows
 _TOLERANCE = 1e-5  # float32 rounding gives about 3e-7
@@ -55,7 +56,7 @@ def _noise(path: Path, size: int, random: np.random.Generator) -> Any:
         for rows in _strips(size):
             random.standard_normal((len(range(size)[rows]), 2 * size), np.float32).tofile(file)
     array = convert(str(path), f"{path}.zarr", RawFormat("complex64", (size, size)), progress=False).array
-    path.unlink()
+    delete_file(path)
     return array
 
 

@@ -6,9 +6,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
-
-from zarr.core.sync import sync
 
 from dcgemm.core.options import Options
 from dcgemm.core.region import whole
@@ -17,7 +14,6 @@ from dcgemm.io.checkpoint.marker import MARKER
 from dcgemm.io.context import IOContext
 from dcgemm.io.opening import open_path
 from dcgemm.io.source import Source
-from dcgemm.io.storage import s3
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.groups import node_type
@@ -98,7 +94,7 @@ Trial = ArrayTrial | FolderTrial
 def trial_of(path: str, options: Options) -> Iterator[Trial]:
     location = Location.parse(path, options.storage_options)
     with storage_errors(f"opening {location}"):
-        if _is_absent(location):
+        if location.is_absent():  # a write would make the folder and, on some servers, the bucket
             raise InputNotFoundError(f"there is no folder, bucket or array at {location}")
         is_file = location.folder and not location.folder.is_dir()
         is_array = is_file or node_type(location) == "array" or location.exists(MARKER)
@@ -110,27 +106,14 @@ def trial_of(path: str, options: Options) -> Iterator[Trial]:
         with storage_errors(f"writing {folder}"):
             folder.create(_SIGN, b"dcgemm doctor")  # as a lease is made, which not every server allows
     except StorageError as error:
-        if folder.folder and folder.folder.is_dir():
-            folder.folder.rmdir()
+        with contextlib.suppress(StorageError), storage_errors(f"removing {folder}"):
+            folder.delete_all()
         raise StorageError(f"{error}. To try reading alone, name an array") from None
     try:
         yield FolderTrial(folder)
     finally:
         with storage_errors(f"removing {folder}"):
             folder.delete_all()
-
-
-def _is_absent(location: Location) -> bool:
-    """A write would make the folder and, on some servers, the bucket."""
-    if not s3.is_s3(location.store):
-        return bool(location.folder and not location.folder.exists())
-    store: Any = location.store
-    try:
-        with contextlib.suppress(PermissionError):  # a key may be good for one prefix alone
-            sync(store.fs._info(store.path.partition("/")[0]))
-    except FileNotFoundError:
-        return True
-    return False
 
 
 def _enough(nbytes: int, start: float) -> bool:

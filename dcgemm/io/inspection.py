@@ -1,5 +1,6 @@
 """Describes a stored array."""
 
+import contextlib
 import math
 import os
 from typing import Any
@@ -26,7 +27,10 @@ def describe(path: str, options: Options) -> dict[str, Any]:
         return _basics(file, "npy", source.layout.shape, source.dtype)
     location = Location.parse(path, options.storage_options)
     with storage_errors(f"opening {location}"):
-        marker, record = read_marker(location), record_in(stored_attributes(location))
+        marker, writer, record = None, None, record_in(stored_attributes(location))
+        with contextlib.suppress(PermissionError):  # what S3 says of absent keys, to those who may not list
+            writer = owner(location)
+            marker = read_marker(location)
         if marker and marker.run == record.get("run"):
             marker = None
         planned = marker and marker.array
@@ -47,7 +51,7 @@ def describe(path: str, options: Options) -> dict[str, Any]:
         return basics | {
             "finished": not marker and not record.get("unfinished"),
             "progress": _progress(location, marker, array) if marker and planned else None,
-            "writer": owner(location),
+            "writer": writer,
             "chunks": list(stored.layout.unit),
             "shards": array.shards and list(array.shards),
             "codecs": [codec.get("name") or codec["id"] for codec in codecs],

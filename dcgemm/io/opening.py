@@ -13,7 +13,7 @@ from dcgemm.io.formats.binary import open_npy
 from dcgemm.io.source import Source
 from dcgemm.io.storage.location import Location, is_url, local_path
 from dcgemm.io.storage.retry import storage_errors
-from dcgemm.io.zarr.groups import node_type
+from dcgemm.io.zarr.groups import members, node_type
 from dcgemm.io.zarr.metadata import Json, check_current, stored_array, stored_attributes
 from dcgemm.io.zarr.source import ZarrSource
 
@@ -33,7 +33,7 @@ def open_path(name: str, path: str, options: Options, out: Location | None = Non
             return open_npy(name, file), file
     location = Location.parse(path, options.storage_options)
     array = find_array(name, location)
-    return _source(name, array, location, dict(array.attrs), options, out), str(location)
+    return _source(name, array, location, dict(array.attrs), options, out), location.place
 
 
 def is_npy(path: str) -> bool:
@@ -91,16 +91,10 @@ def is_unfinished(attributes: Json) -> bool:
 
 def find_array(name: str, location: Location) -> "zarr.Array[Any]":
     with storage_errors(f"{name}: opening {location}"):
-        try:
-            array = stored_array(location)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            if node_type(location) != "group":
-                raise InputValueError(f"{name}: the metadata of {location} cannot be read: {error}") from None
-            array = None
-        if array is not None:
+        if (array := stored_array(name, location)) is not None:
             return array
         if node_type(location) == "group":
-            arrays = sorted(zarr.open_group(location.store, path=location.path, mode="r").array_keys())
+            arrays = [key for key, known in members(location).items() if known.get("node_type") == "array"]
             raise InputTypeError(
                 f"{name}: {location} is a Zarr group. Name one of its arrays: {', '.join(arrays) or 'none'}"
             )

@@ -58,7 +58,7 @@ class Operand:
     @property
     def places(self) -> tuple[str, ...]:
         """All that the output must keep clear of."""
-        origins = (str(origin) for source in self.lazy for origin in source.origins)
+        origins = (origin.place for source in self.lazy for origin in source.origins)
         return (*filter(None, [self.place]), *self.other_places, *origins)
 
     @classmethod

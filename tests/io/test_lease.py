@@ -14,6 +14,8 @@ import zarr
 
 import dcgemm
 from dcgemm.io.checkpoint import keeper
+from dcgemm.io.checkpoint.lease import Lease
+from dcgemm.io.storage.location import Location
 from tests.clusters import wait_until
 from tests.mishaps import (
     CHUNK,
@@ -154,3 +156,32 @@ def test_no_write_of_a_superseded_run_lands_though_it_has_looked_at_its_lease(
         assert array_files(out) == finished
         assert not (out / ".dcgemm/run.json").exists()
         assert_product(values_at(out), A, B, c=C, beta=call is update)
+
+
+CHANGES = {
+    "put": lambda lease: lease.put("c/0", b"late"),
+    "delete": lambda lease: lease.delete(["c/0"]),
+    "delete_all": lambda lease: lease.delete_all(".dcgemm/work"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_lease_on_a_group_fences_the_changes_to_its_members(out, impatient, monkeypatch, change):
+    group = Location.parse(str(out), None)
+    monkeypatch.setattr(keeper, "BEAT", 3600)  # so it is silent
+    with keeper.held(group) as first:
+        late = first.lease.within("x")
+        monkeypatch.setattr(keeper, "BEAT", 0.05)
+        with keeper.held(group) as second:
+            for key in ("c/0", ".dcgemm/work/0"):
+                second.lease.within("x").put(key, b"in time")
+            before = snapshot(out / "x")
+            looks = iter([True])  # its look came just before it was superseded
+            with (
+                mock.patch.object(Lease, "held", lambda lease: lease is late and next(looks, False)),
+                raises(OSError, "another run"),
+            ):
+                CHANGES[change](late)
+            assert snapshot(out / "x") == before
+            CHANGES[change](second.lease.within("x"))
+            assert snapshot(out / "x") != before

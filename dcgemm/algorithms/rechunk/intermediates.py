@@ -61,5 +61,4 @@ class Intermediates:
             folder = out.lease.location.child(f"{out.journal.folder}/stages")
             with storage_errors(f"out: tidying {out.lease.location}"):
                 for name in set(folder.list_names()) - set(self._names[number:]):
-                    out.check()  # after the listing, which therefore has no successor's array
-                    folder.child(name).delete_all()
+                    out.lease.delete_all(f"{out.journal.folder}/stages/{name}")

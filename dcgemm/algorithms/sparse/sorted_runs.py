@@ -12,8 +12,7 @@ from dcgemm.errors import StorageError
 from dcgemm.io.checkpoint.lease import Lease
 from dcgemm.io.checkpoint.provenance import FORMAT
 from dcgemm.io.context import IOContext
-from dcgemm.io.storage.location import AT_ONCE
-from dcgemm.io.storage.retry import storage_errors
+from dcgemm.io.storage.retry import AT_ONCE, storage_errors
 from dcgemm.io.zarr.codec import checksum
 
 FIELDS = "columns", "rows", "values"

@@ -121,7 +121,7 @@ def _open(name: str, given: Any, options: Options, out: Location | None) -> tupl
         return open_path(name, os.fspath(given), options, out)
     if isinstance(given, ZarrArray):
         source = open_zarr(name, given, options, out)
-        return source, str(source.location)
+        return source, source.location.place
     if isinstance(given, np.ndarray | np.generic | list | tuple | int | float | complex):
         try:
             values = given if isinstance(given, np.memmap) else np.asarray(given)

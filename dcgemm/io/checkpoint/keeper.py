@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import psutil
 
 from dcgemm.errors import OutputExistsError, StorageError
 from dcgemm.io.checkpoint.lease import LEASES, RUN_FOLDER, Lease, read_document
+from dcgemm.io.storage.deletion import delete_if_empty
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 
@@ -27,6 +29,12 @@ _held_here: set[str] = set()
 
 class LeaseKeeper:
     def __init__(self, location: Location) -> None:
+        if not location.fenced and not location.resident:
+            warnings.warn(
+                f"out: {location} is in a store that cannot fence its writers, as a folder or S3 can. A run "
+                "that is taken for dead, and wakes, may still write to it. Let only one run use it at a time",
+                stacklevel=1,
+            )
         self._ended = threading.Event()
         self._beating = threading.Lock()  # or on an object store, a slow beat could outlast its lease
         with storage_errors(f"out: opening {location}"):
@@ -56,7 +64,7 @@ class LeaseKeeper:
             # If the store fails, the run's own writes will say so.
             with self._beating, contextlib.suppress(StorageError), storage_errors("renewing the lease"):
                 if (lease := self.lease).held():
-                    lease.location.set(f"{lease.key}.beat", uuid.uuid4().hex.encode(), via=lease.folder)
+                    lease.location.set(f"{lease.key}.beat", uuid.uuid4().hex.encode(), via=lease.fence)
         with contextlib.suppress(StorageError), storage_errors("giving up the lease"):  # it will lapse
             _give_up(self.lease)
 
@@ -112,8 +120,7 @@ def _claim(location: Location, lapsed: dict[int, str | None]) -> Lease:
         }
         try:
             location.create(lease.key, json.dumps(holder).encode())
-            if location.folder:
-                (location.folder / lease.folder).mkdir()
+            location.open_fence(lease.fence)
         except (FileExistsError, FileNotFoundError):
             if location.folder and location.folder.is_dir():  # a run that ended took the empty folders along
                 raise _busy(location) from None
@@ -122,7 +129,7 @@ def _claim(location: Location, lapsed: dict[int, str | None]) -> Lease:
         if others.pop(lease.number, None) != lease.token or not others.items() <= lapsed.items():
             raise _busy(location)
         location.delete([f"{LEASES}/{number}{suffix}" for number in others for suffix in (".beat", "")])
-        lease.end_other_writes()
+        lease.close_other_fences()
     except BaseException:
         _held_here.discard(lease.token)
         with contextlib.suppress(OSError):
@@ -136,11 +143,9 @@ def _give_up(lease: Lease) -> None:
     location = lease.location
     if lease.held():
         location.delete([f"{lease.key}.beat", lease.key])
+    location.close_fence(lease.fence)
     if location.folder:
-        location.child(lease.folder).delete_all()
-        for folder in (LEASES, RUN_FOLDER):
-            with contextlib.suppress(OSError):  # unless they are empty
-                (location.folder / folder).rmdir()
+        delete_if_empty(location.folder / folder for folder in (LEASES, RUN_FOLDER))
 
 
 def _is_dead(holder: dict[str, Any]) -> bool:

@@ -1,31 +1,28 @@
 """The right to write to an output. Once it has passed to another run, the old one can change nothing."""
 
 import contextlib
+import functools
 import json
-import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from zarr.core.sync import sync
-
 from dcgemm.core.arrays import Bytes
 from dcgemm.errors import StorageError
-from dcgemm.io.storage import files, s3
-from dcgemm.io.storage.location import AT_ONCE, Location
-from dcgemm.io.storage.retry import retried, storage_errors
+from dcgemm.io.storage.deletion import OURS
+from dcgemm.io.storage.location import Location
+from dcgemm.io.storage.retry import AT_ONCE, storage_errors
 
-RUN_FOLDER = ".dcgemm"
+RUN_FOLDER = OURS
 LEASES = f"{RUN_FOLDER}/lease"
 
 
 @dataclass(frozen=True)
 class Lease:
-    """Holds for as long as its document is stored. A successor deletes that before anything else.
+    """A lease holds for as long as its document is stored. A successor deletes that before anything else.
 
-    Looking first leaves a gap, in which a writer may be frozen for any time. So each write passes through
-    something that the successor destroys: the lease's own folder on a file system, and on S3 a multipart
-    upload that was begun before the look.
+    Looking at the document leaves a gap, in which a writer may be frozen for any time. So each write also
+    passes through the lease's fence, which the successor closes next. See `Location.set_fenced`.
     """
 
     root: Location  # the array or group that is leased
@@ -33,12 +30,12 @@ class Lease:
     token: str
     member: str = ""  # the array of that group from which this handle's keys count
 
-    @property
+    @functools.cached_property
     def location(self) -> Location:
         return self.root.child(self.member) if self.member else self.root
 
     def within(self, member: str) -> "Lease":
-        """The same lease, for the keys of one member of its group."""
+        """Return the same lease, for the keys of one member of its group."""
         return replace(self, member=member)
 
     @property
@@ -46,7 +43,7 @@ class Lease:
         return f"{LEASES}/{self.number}"
 
     @property
-    def folder(self) -> str:
+    def fence(self) -> str:
         return f"{LEASES}/run-{self.token}"
 
     def held(self) -> bool:
@@ -58,89 +55,59 @@ class Lease:
             raise StorageError(f"out: {self.location} is missing, or another run has taken it over")
 
     def put(self, key: str, *parts: Bytes, durable: bool = False) -> None:
-        with storage_errors(f"out: writing {self.location}"):
-            if s3.is_s3(self.location.store):
-                self._upload(self.location.full(key), b"".join(parts))
-                return
-            self.check()
-            try:
-                self.root.set(self._from_root(key), *parts, via=self.folder, durable=durable)
-            except FileNotFoundError:
-                self.check()
-                raise
-
-    @retried
-    def _upload(self, key: str, data: bytes) -> None:
-        store = self.location.store
-        upload = sync(s3.begin_upload(store, key))
-        try:
-            self.check()
-        except StorageError:
-            sync(s3.abort_upload(store, key, upload))
-            raise
-        if not sync(s3.finish_upload(store, key, upload, data)):
-            self.check()
-            raise ConnectionAbortedError("the upload was aborted")
-
-    @retried
-    def end_other_writes(self) -> None:
-        """Of the leases before this one, whose documents have gone."""
-        location, store = self.root, self.root.store
-        for name in location.child(LEASES).list_names():
-            if name.startswith("run-") and f"{LEASES}/{name}" != self.folder and self.held():
-                location.child(f"{LEASES}/{name}").delete_all()
-
-        async def under_way() -> list[tuple[str, str]]:
-            return [upload async for upload in s3.uploads(store, location.full(""))]
-
-        for upload in sync(under_way()) if s3.is_s3(store) else ():
-            self.check()
-            sync(s3.abort_upload(store, *upload))
+        with self._changing("writing"):
+            self.root.set_fenced(self._from_root(key), parts, self.fence, self.check, durable)
 
     def put_json(self, key: str, document: Any, durable: bool = False) -> None:
         self.put(key, json.dumps(document, indent=2).encode(), durable=durable)
 
-    def delete(self, keys: Sequence[str]) -> None:
-        with storage_errors(f"out: tidying {self.location}"):
-            for start in range(0, len(keys), AT_ONCE):
-                self.check()
-                self._delete(keys[start : start + AT_ONCE])
-
-    @retried
-    def _delete(self, keys: Sequence[str]) -> None:
-        if not (root := self.root.folder):
-            self.location.delete(keys)
-            return
-        for key in keys:
-            try:
-                (root / self._from_root(key)).rename(root / self.folder / uuid.uuid4().hex).unlink(
-                    missing_ok=True
-                )
-            except FileNotFoundError:
-                self.check()
-
     def move(self, key: str, source: str, data: Bytes) -> None:
         """Put in place, for good, the value `data` that the key `source` holds."""
-        if root := self.location.folder:
+        with self._changing("writing"):
+            if self.root.folder:
+                self.check()
+            if not self.location.move(key, source):
+                self.put(key, data)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._changing("tidying"):
+            for start in range(0, len(keys), AT_ONCE):
+                self.check()
+                self.root.delete([self._from_root(key) for key in keys[start : start + AT_ONCE]], self.fence)
+
+    def delete_all(self, folder: str) -> None:
+        """Delete one of dcgemm's own folders with all that is in it."""
+        with self._changing("tidying"):
             self.check()
-            # The same task, on a worker that was given up for lost, may have just moved it.
-            with storage_errors(f"out: writing {self.location}"), contextlib.suppress(FileNotFoundError):
-                retried(files.move)(root / source, root / key, durable=True)
-        else:
-            self.put(key, data)
+            self.location.child(folder).delete_all(self.root.child(self.fence).folder)
+
+    def close_other_fences(self) -> None:
+        """End the writes of the leases before this one, whose documents have gone."""
+        for name in self.root.child(LEASES).list_names():
+            if name.startswith("run-") and f"{LEASES}/{name}" != self.fence and self.held():
+                self.root.close_fence(f"{LEASES}/{name}")
+
+    @contextlib.contextmanager
+    def _changing(self, doing: str) -> Iterator[None]:
+        with storage_errors(f"out: {doing} {self.location}"):
+            try:
+                yield
+            except FileNotFoundError:
+                self.check()  # for the clearer error, if it is the fence that has gone
+                raise
 
     def _from_root(self, key: str) -> str:
         return f"{self.member}/{key}" if self.member else key
 
 
 def read_document(location: Location, key: str) -> dict[str, Any]:
-    """Empty if it is absent, or torn by a power cut."""
+    """Read a JSON object, which is empty if the key is absent or was torn by a power cut."""
     return parse_document(location.get(key) or b"")
 
 
 def parse_document(text: bytes) -> dict[str, Any]:
     try:
         document = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return document if isinstance(document, dict) else {}

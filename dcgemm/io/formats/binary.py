@@ -14,9 +14,10 @@ from dcgemm.core.arrays import BYTE, Array, DType, Piece
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, Shape, cells, leading, shape_of
 from dcgemm.errors import DamagedChunkError, InputNotFoundError, InputValueError
-from dcgemm.io.checkpoint.fingerprint import digest, file_stamp
+from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
+from dcgemm.io.storage.files import file_stamp
 from dcgemm.io.storage.retry import retried, storage_errors
 from dcgemm.io.views.base import AxesView
 

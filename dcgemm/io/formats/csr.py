@@ -117,7 +117,7 @@ def open_group(name: str, location: Location, options: Options) -> Csr:
         raise InputValueError(f"{name}: the shape attribute of {location} is {shape!r:.60}, not two lengths")
     places = map(location.child, Members._fields)
     arrays = (ZarrSource.at(name, find_array(name, place), place, options) for place in places)
-    return _checked(Csr(name, tuple(shape), Members(*arrays), str(location)))
+    return _checked(Csr(name, tuple(shape), Members(*arrays), location.place))
 
 
 def scipy_module(name: str, purpose: str) -> Any:

@@ -11,8 +11,10 @@ from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.outputs.existing_array import ExistingArray, UpdatedArray
 from dcgemm.io.outputs.group import Member
 from dcgemm.io.outputs.new_array import NewArray
+from dcgemm.io.outputs.overlap import overlap
 from dcgemm.io.outputs.protocol import InMemory, Output
-from dcgemm.io.storage.location import Location, overlap
+from dcgemm.io.storage.location import Location
+from dcgemm.io.storage.retry import storage_errors
 
 
 def open_output(out: Any, options: Options) -> Output:
@@ -37,16 +39,19 @@ def in_place(output: Output, reads_c: bool, options: Options) -> Output:
 
 
 def refuse_overlap(out: Location | None, operands: Sequence[tuple[str, str]]) -> None:
+    """Raise unless the output is known to be apart from the place of each named operand."""
+    if out is None:
+        return
     for name, place in operands:
-        if out and overlap(str(out), place):
+        with storage_errors(f"out: comparing {out} with {name}"):
+            relation = overlap(out, place)
+        if relation:
             remedy = (
                 "Update in place only with the same Zarr array as c and out"
                 if name == "c"
                 else "Choose another"
             )
-            raise InputValueError(
-                f"out ({out}) is, holds or lies inside {name} ({place}), and would destroy it. {remedy}"
-            )
+            raise InputValueError(f"out ({out}) {relation} {name} ({place}), and would destroy it. {remedy}")
 
 
 def _refuse_new_format(options: Options, consequence: str) -> None:

@@ -1,6 +1,7 @@
 """An array of the caller's, filled or updated. It opens all along, so an attribute says "unfinished"."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,9 @@ from dcgemm.io.checkpoint.provenance import ATTRIBUTE, difference, parameters
 from dcgemm.io.outputs.protocol import Contents, Leasing, Run
 from dcgemm.io.outputs.run import JournalledRun
 from dcgemm.io.outputs.stored import StoredOutput
+from dcgemm.io.storage.kinds import Icechunk, is_cached
 from dcgemm.io.storage.location import Location
+from dcgemm.io.zarr.internals import set_handle_attribute
 from dcgemm.io.zarr.metadata import Json, check_current, relocated
 from dcgemm.io.zarr.units import UnitFormat
 
@@ -33,9 +36,16 @@ class ExistingArray(StoredOutput):
         return self._array.nbytes if self.location.resident else 0
 
     def array(self) -> "zarr.Array[Any]":
-        return self._array
+        """Return the caller's handle, unless that reads through a cache, which the run has passed over."""
+        return relocated(self._array, self.location) if is_cached(self._array.store) else self._array
 
     def _begin(self, run: JournalledRun) -> None:
+        if is_cached(self._array.store):
+            warnings.warn(
+                f"out: {self.location} is written past the cache that it was opened with, so that handle "
+                "may go on showing the old values. Use the result's array, or open it without the cache",
+                stacklevel=1,
+            )
         self._record(run.lease, run.marker.record | {"unfinished": True})
 
     def _publish(self, run: JournalledRun, record: Json) -> None:
@@ -43,6 +53,11 @@ class ExistingArray(StoredOutput):
 
     def _check_fits(self, contents: Contents) -> None:
         array, stored = self._array, np.dtype(self._array.dtype)
+        if isinstance(self.location.unwrapped(), Icechunk):
+            raise InputValueError(
+                f"out: {self.location} is an Icechunk array, whose store cannot hold a lease or a journal. "
+                "Write the result to a path, and copy it from there with icechunk.dask.store_dask"
+            )
         if array.read_only or not array.store.supports_deletes:
             raise InputValueError(
                 f"out: {self.location} is read-only or cannot replace chunks. Open it with mode='r+'"
@@ -72,7 +87,7 @@ class ExistingArray(StoredOutput):
         document = self.location.get_json(key) or {}
         (document.setdefault("attributes", {}) if v3 else document)[ATTRIBUTE] = record
         lease.put_json(key, document, durable=self.updating)
-        self._array.metadata.attributes[ATTRIBUTE] = record  # or the handle would write the old one back
+        set_handle_attribute(self._array, ATTRIBUTE, record)  # or the handle would write the old one back
 
 
 class UpdatedArray(ExistingArray):

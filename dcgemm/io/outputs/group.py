@@ -1,9 +1,7 @@
 """A Zarr group that a job fills step by step, under one lease. docs/formats.md describes its record."""
 
-import contextlib
 import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +17,7 @@ from dcgemm.io.checkpoint.provenance import difference
 from dcgemm.io.formats.csr import Members
 from dcgemm.io.outputs.replacing import delete_array
 from dcgemm.io.outputs.run import tidy
+from dcgemm.io.storage.deletion import delete_if_empty
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.groups import (
@@ -118,16 +117,8 @@ class GroupOutput:
     def remove(self, lease: Lease, names: Sequence[str]) -> None:
         """Delete these steps' arrays. Other files in their folders stay."""
         for name in names:
-            member = lease.within(name)
             with storage_errors(f"out: tidying {self.location}"):
-                for part in ("", *Members._fields):
-                    delete_array(member, lambda _: False, part)
-                tidy(member)
-                for folder, *_ in (
-                    os.walk(member.location.folder, topdown=False) if member.location.folder else ()
-                ):
-                    with contextlib.suppress(OSError):  # unless it is empty
-                        os.rmdir(folder)
+                _delete_step(lease, name)
             self.steps.pop(name, None)
 
     def discard(self, lease: Lease) -> None:
@@ -150,7 +141,9 @@ class GroupOutput:
             self.steps = {name: True for name in self.steps if not name.startswith(f"{WORK}/")}
             self.finished = True
             self._save(lease)
-            self.location.child(WORK).delete_all()
+            work = self.location.child(WORK)
+            names = [] if work.folder and work.folder.is_symlink() else work.list_names()
+            self.remove(lease, [*filter(_NAME.fullmatch, (f"{WORK}/{name}" for name in names)), WORK])
             lease.check()
             consolidate(self.location)
             refresh_consolidated(enclosing_groups(self.location))
@@ -260,6 +253,20 @@ def job_record(document: Json) -> Json:
     attributes = document.get("attributes")
     record = attributes.get(GROUP_ATTRIBUTE) if isinstance(attributes, dict) else None
     return record if isinstance(record, dict) else {}
+
+
+def _delete_step(lease: Lease, name: str) -> None:
+    """Delete the dense or CSR array of a step, and its folder unless that holds other files."""
+    member = lease.within(name)
+    folder = member.location.folder
+    delete_array(lease, lambda _: False, name)
+    if folder and not folder.is_dir():  # it was a link, or is the user's file
+        return
+    for part in Members._fields:
+        delete_array(member, lambda _: False, part)
+    tidy(member)
+    if folder:
+        delete_if_empty([folder, *(folder / part for part in Members._fields)])
 
 
 def _difference(earlier: Json, call: Json) -> str | None:

@@ -1,4 +1,4 @@
-"""What may stand where a new output goes, and how an old array is removed.
+"""Decides what may stand where a new output goes, and which keys of an old array are removed.
 
 Zarr's own `overwrite` wipes the folder, whatever is in it.
 """
@@ -7,17 +7,24 @@ import contextlib
 import re
 from collections.abc import Callable
 
-from dcgemm.errors import OutputExistsError
-from dcgemm.io.checkpoint.lease import RUN_FOLDER, Lease, read_document
+from dcgemm.errors import InputValueError, OutputExistsError
+from dcgemm.io.checkpoint.lease import RUN_FOLDER, Lease
 from dcgemm.io.checkpoint.marker import MARKER
+from dcgemm.io.storage.deletion import delete_if_empty
 from dcgemm.io.storage.location import Location
 from dcgemm.io.zarr.groups import node_type
+from dcgemm.io.zarr.metadata import is_chunk_key, stored_array
 
-_UNFINISHED_WRITE = r"(\.[0-9a-f]{32}\.partial)?"
+RECORD_COPY = "dcgemm.json"
+"""The key under which an updated array keeps a second copy of its `dcgemm` attribute."""
+
+_METADATA = "zarr.json", ".zarray", ".zattrs", RECORD_COPY
+_NEW_CHUNK = re.compile(r"c(/\d+)*")  # the new array would take these for its own
+_UNFINISHED_WRITE = re.compile(r"(c|\d+)([./]\d+)*\.[0-9a-f]{32}\.partial")  # of Zarr's
 
 
 def holds_array(location: Location) -> bool:
-    """Raises if it holds anything that is never replaced."""
+    """Tell whether an array is there, and raise if there is anything that is never replaced."""
     if location.folder and location.folder.exists() and not location.folder.is_dir():
         raise OutputExistsError(f"out: {location} is a file, and is never replaced. Choose another path")
     kind = node_type(location)
@@ -31,18 +38,33 @@ def holds_array(location: Location) -> bool:
 
 
 def delete_array(lease: Lease, rewritten: Callable[[str], bool], member: str = "") -> None:
-    """Delete an array's metadata, then its chunks. Other files stay. It may be a `member` of the output."""
+    """Delete the metadata and then the chunks of the leased array, or of a `member` of the leased group.
+
+    Other files stay, and of a link only the link goes. Chunks that will be `rewritten` may stay as well.
+    """
     location, prefix = (lease.location.child(member), f"{member}/") if member else (lease.location, "")
-    encoding = read_document(location, "zarr.json").get("chunk_key_encoding")
-    numbered = location.exists(".zarray") or (isinstance(encoding, dict) and encoding.get("name") == "v2")
-    first = r"(c|\d+)" if numbered else "c"
-    own = re.compile(rf"{first}([./]\d+)*{_UNFINISHED_WRITE}")
-    lease.delete([prefix + key for key in ("zarr.json", ".zarray", ".zattrs") if location.exists(key)])
-    stale = [key for key in location.list_keys() if own.fullmatch(key)]
+    root = location.folder
+    if member and root and root.is_symlink():
+        lease.delete([member])
+        return
+    is_old_chunk = _chunk_test(location)
+    lease.delete([prefix + key for key in _METADATA if location.exists(key)])
+    stale = [
+        key
+        for key in location.list_keys()
+        if _NEW_CHUNK.fullmatch(key) or _UNFINISHED_WRITE.fullmatch(key) or is_old_chunk(key)
+    ]
     # No lease can stop a deletion that is on its way to an object store, so few are sent.
-    lease.delete([prefix + key for key in stale if location.folder or not rewritten(key)])
-    if root := location.folder:  # an array with fewer axes needs these folders' names for files
-        folders = {parent for key in stale for parent in (root / key).parents if root in parent.parents}
-        for folder in sorted(folders, reverse=True):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+    lease.delete([prefix + key for key in stale if root or not rewritten(key)])
+    if root:  # an array with fewer axes needs these folders' names for files
+        delete_if_empty(
+            {parent for key in stale for parent in (root / key).parents if root in parent.parents}
+        )
+
+
+def _chunk_test(location: Location) -> Callable[[str], bool]:
+    """Make a test for the keys of the stored array's chunks. None passes if its metadata cannot be read."""
+    with contextlib.suppress(InputValueError):
+        if (array := stored_array("out", location)) is not None:
+            return lambda key: is_chunk_key(array, key)
+    return lambda key: False

@@ -92,5 +92,4 @@ def tidy(lease: Lease) -> None:
 def remove_journals(lease: Lease, but: str = "") -> None:
     names = {f"{RUN_FOLDER}/{name}" for name in lease.location.child(RUN_FOLDER).list_names()}
     for folder in names - {MARKER, LEASES, f"{RUN_FOLDER}/{but}"}:
-        lease.check()  # after the listing, which therefore has no successor's journal
-        lease.location.child(folder).delete_all()
+        lease.delete_all(folder)

@@ -1,17 +1,133 @@
-"""Plain file access for local stores. It is faster than Zarr's, and reuses buffers."""
+"""A folder on a file system. Plain file access is faster than Zarr's, and reuses buffers."""
 
 import contextlib
+import functools
+import itertools
 import os
-import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+from zarr.storage import LocalStore
 
 from dcgemm.core.arrays import BYTE, Array, Bytes
 from dcgemm.io.context import IOContext
+from dcgemm.io.storage.deletion import delete_file
+from dcgemm.io.storage.location import Location, Request, Stamps, is_chunk, local_path
+from dcgemm.io.storage.retry import retried
+
+_METADATA = "zarr.json", ".zarray", ".zattrs"
+_MOST_LINKS = 40  # in a row, as Linux allows
 
 
-def read(path: Path, span: slice, context: IOContext) -> Array | None:
+def file_stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+@dataclass(frozen=True)
+class Folder(Location):
+    """A fence is the folder in which values are written before they are renamed into place."""
+
+    store: LocalStore
+
+    fenced = transparent = sparse = True
+
+    @functools.cached_property
+    def url(self) -> str:
+        return local_path(str(self.folder))
+
+    @property
+    def folder(self) -> Path:
+        return self.store.root
+
+    def child(self, name: str) -> "Folder":
+        return Folder(LocalStore(self.folder / name))
+
+    def parents(self) -> Iterator["Folder"]:
+        return (Folder(LocalStore(parent)) for parent in self.folder.parents)
+
+    def is_absent(self) -> bool:
+        return not self.folder.exists()
+
+    def targets(self) -> Iterator[str]:
+        """A chain of links breaks if any of them goes, so each counts."""
+        for key, entry in self.walk(lambda key, _: is_chunk(key)):
+            if entry.is_symlink() and (is_chunk(key) or key in _METADATA):
+                yield from itertools.islice(_chain(Path(entry.path)), _MOST_LINKS)
+
+    def stamps(self, wanted: Callable[[str], bool]) -> Stamps:
+        for key, entry in self.walk(lambda key, _: wanted(key)):
+            if wanted(key) and not entry.is_dir():
+                with contextlib.suppress(FileNotFoundError):  # a link to nowhere, which a read will report
+                    yield key, file_stamp(entry.stat())
+
+    def keys(self) -> Iterator[str]:
+        """A link to a folder counts as one key, so that nothing is deleted through it."""
+        entries = self.walk(lambda _, entry: not entry.is_symlink())
+        return (key for key, entry in entries if not entry.is_dir(follow_symlinks=False))
+
+    def names(self) -> Iterator[str]:
+        return (key for key, _ in self.walk(lambda *_: False))
+
+    def walk(
+        self, enter: Callable[[str, os.DirEntry[str]], bool], prefix: str = ""
+    ) -> Iterator[tuple[str, os.DirEntry[str]]]:
+        """Yield the key and entry of all that is in this folder, and in those that it should `enter`."""
+        with (
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(f"{self.folder}/{prefix}") as entries,
+        ):
+            for entry in entries:
+                yield (key := prefix + entry.name), entry
+                if entry.is_dir() and enter(key, entry):
+                    yield from self.walk(enter, f"{key}/")
+
+    def fetch(self, requests: Sequence[Request], context: IOContext) -> list[Array | None]:
+        assert len(requests) <= 1, "they would share one buffer"
+        return [_read(f"{self.folder}/{key}", span, context) for key, span in requests]
+
+    @retried
+    def set(self, key: str, *parts: Bytes, via: str = "", durable: bool = False) -> None:
+        unfinished = self.folder / via / f"{uuid.uuid4().hex}.partial"
+        try:
+            with unfinished.open("wb") as file:
+                file.writelines(parts)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            _rename(unfinished, self.folder / key, durable)
+        except BaseException:
+            delete_file(unfinished)
+            raise
+
+    @retried
+    def create(self, key: str, data: bytes) -> None:
+        """Of several processes that try at once, exactly one makes the file. It may be seen half written."""
+        (path := self.folder / key).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError), path.open("xb", buffering=0) as file:
+            try:
+                file.write(data)
+            except BaseException:
+                delete_file(path)
+                raise
+
+    @retried
+    def move(self, key: str, source: str) -> bool:
+        # The same task, on a worker that was given up for lost, may have just moved it.
+        with contextlib.suppress(FileNotFoundError):
+            _rename(self.folder / source, self.folder / key, durable=True)
+        return True
+
+    def open_fence(self, fence: str) -> None:
+        (self.folder / fence).mkdir()
+
+    def close_fence(self, fence: str) -> None:
+        self.child(fence).delete_all()
+
+
+@retried
+def _read(path: str, span: slice, context: IOContext) -> Array | None:
     try:
         with open(path, "rb", buffering=0) as file:
             start, stop, _ = span.indices(os.fstat(file.fileno()).st_size)
@@ -26,22 +142,13 @@ def read(path: Path, span: slice, context: IOContext) -> Array | None:
         return None
 
 
-def write(path: Path, parts: Sequence[Bytes], via: Path, durable: bool) -> None:
-    """Whole or not at all. It is first written in `via`, so whoever removes that folder ends such writes."""
-    unfinished = via / f"{uuid.uuid4().hex}.partial"
-    try:
-        with unfinished.open("wb") as file:
-            file.writelines(parts)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        move(unfinished, path, durable)
-    except BaseException:
-        unfinished.unlink(missing_ok=True)
-        raise
+def _chain(link: Path) -> Iterator[str]:
+    while link.is_symlink():
+        target = link.parent / link.readlink()
+        yield str(link := Path(os.path.normpath(f"{os.path.realpath(target.parent)}/{target.name}")))
 
 
-def move(source: Path, path: Path, durable: bool) -> None:
+def _rename(source: Path, path: Path, durable: bool) -> None:
     if not path.parent.is_dir() and source.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
     source.replace(path)
@@ -51,30 +158,3 @@ def move(source: Path, path: Path, durable: bool) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
-
-
-def create(path: Path, data: bytes) -> None:
-    """Of several processes that try at once, exactly one makes the file. It may be seen half written."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError), path.open("xb", buffering=0) as file:
-        try:
-            file.write(data)
-        except BaseException:
-            path.unlink()
-            raise
-
-
-def walk(folder: str | Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """The key and entry of each file below a folder."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir():
-                yield from walk(entry.path, f"{prefix}{entry.name}/")
-            else:
-                yield prefix + entry.name, entry
-
-
-def remove_folder(path: Path) -> None:
-    # Moved first, so that a late writer cannot add to it.
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(path.rename(path.with_name(f"{path.name}-{uuid.uuid4().hex[:8]}")))

@@ -1,41 +1,47 @@
 """A place in a store, and plain synchronous access to the keys below it."""
 
-import asyncio
-import contextlib
+import functools
 import json
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
+import fsspec
 import zarr
 from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
-from zarr.core.buffer import Buffer, default_buffer_prototype
-from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
+from zarr.buffer import default_buffer_prototype
+from zarr.storage import FsspecStore, LocalStore, StorePath
 
 from dcgemm.core.arrays import BYTE, Array, Bytes
 from dcgemm.errors import InputValueError
 from dcgemm.io.context import IOContext
-from dcgemm.io.storage import files, s3
-from dcgemm.io.storage.retry import retried, without_credentials
+from dcgemm.io.storage import deletion
+from dcgemm.io.storage.retry import AT_ONCE, request, request_all, retried, without_credentials
 
 Request = tuple[str, slice]
 """A key and its bytes: [:], [start:stop] or [-count:]."""
 
+Stamps = Iterable[tuple[str, str]]
+"""Keys, each with a text that changes when its value does."""
+
 ALL = slice(None)
-AT_ONCE = 64  # small requests
 
 
 def is_url(path: str) -> bool:
-    return "://" in path and not path.startswith("file://")
+    chained = "::" in path and path.partition("::")[0] in fsspec.available_protocols()
+    return chained or ("://" in path and not path.startswith("file://"))
+
+
+def is_chunk(key: str) -> bool:
+    """Tell whether Zarr could give this name to a chunk or a folder of them: c/0/1, c.0.1, 0.1 or 0/1."""
+    return all(part.isdigit() for part in key.removeprefix("c").replace("/", ".").split(".") if part)
 
 
 def local_path(path: str) -> str:
-    """Absolute, since workers may run in another directory."""
+    """Resolve a path. It is made absolute, since workers may run in another directory."""
     if "\0" in path:
         raise InputValueError(f"{path!r} is not a path")
     return os.path.realpath(os.path.expanduser(path.removeprefix("file://")))
@@ -43,73 +49,105 @@ def local_path(path: str) -> str:
 
 @dataclass(frozen=True)
 class Location:
+    """A place in any Zarr store. A subclass for each known kind of store says more, or does better."""
+
     store: Store
     path: str = ""
 
-    @classmethod
-    def parse(cls, path: str, storage_options: dict[str, Any] | None) -> "Location":
+    fenced: ClassVar[bool] = False  # a write through a fence fails once that is closed, however late it is
+    transparent: ClassVar[bool] = False  # it shows no other store's keys, or else shows a new one at once
+    sparse: ClassVar[bool] = False  # a value may be far larger than the room that it takes
+
+    @staticmethod
+    def parse(path: str, storage_options: dict[str, Any] | None) -> "Location":
         if not is_url(path):
-            return cls(LocalStore(local_path(path)))
-        if re.match(r"s3a?://[^?]*:[^?]*@", path):  # s3fs would take them for the bucket's name
+            return Location.within(LocalStore(local_path(path)))
+        if re.match(r"s3a?://[^/]*:.*@", path):  # s3fs would take them for the bucket's name
             raise InputValueError("an s3:// URL cannot hold credentials. Give them in storage_options")
         try:
-            return cls(FsspecStore.from_url(path.rstrip("/"), storage_options))
-        except (ImportError, ValueError, TypeError) as error:
+            return Location.within(FsspecStore.from_url(path.rstrip("/"), storage_options))
+        except (ImportError, ValueError, TypeError, OSError) as error:
             remedy = ". Install dcgemm's `s3` extra" * (isinstance(error, ImportError) and path[:2] == "s3")
             raise InputValueError(without_credentials(f"cannot open {path}: {error}{remedy}")) from None
 
-    @classmethod
-    def of(cls, array: "zarr.Array[Any] | zarr.Group") -> "Location":
-        if type(array.store) is LocalStore:
-            return cls.parse(str(array.store.root / array.path), None)
-        return cls(array.store, array.path)
+    @staticmethod
+    def of(node: "zarr.Array[Any] | zarr.Group") -> "Location":
+        return Location.within(node.store, node.path)
+
+    @staticmethod
+    def within(store: Store, path: str = "") -> "Location":
+        from dcgemm.io.storage.kinds import locate  # the subclasses import this module
+
+        return locate(store, path)
 
     def __str__(self) -> str:
-        """The same for any two spellings of one place, and free of credentials."""
-        store = self.unwrapped().store
-        if isinstance(store, LocalStore):
-            return local_path(str(store.root / self.path))
-        if isinstance(store, FsspecStore):
-            url = store.fs.unstrip_protocol(f"{store.path}/{self.path}".rstrip("/"))
-            return without_credentials(url) if is_url(url) else local_path(url)
-        return f"{store}/{self.path}".rstrip("/")
+        return self.url
+
+    @functools.cached_property
+    def url(self) -> str:
+        """Its name, which is the same for all spellings of one place, and free of credentials."""
+        return without_credentials(f"{self.store}/{self.path}".rstrip("/"))
+
+    @property
+    def place(self) -> "Place":
+        return Place(self)
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.url).name
 
     @property
     def folder(self) -> Path | None:
-        """Where plain file access will do. It is faster, and the store makes its folder when first read."""
-        return self.store.root / self.path if type(self.store) is LocalStore else None
+        """Its path, if plain file access will do."""
+        return None
 
     @property
     def resident(self) -> bool:
-        """Whether another process would get a copy of the store instead of the store."""
-        return isinstance(self.unwrapped().store, MemoryStore) or str(self).startswith("memory://")
+        """Whether only this process can use the store."""
+        return False
 
     @property
     def latency(self) -> float:
-        """A guess, for the planner."""
+        """The planner's guess of the seconds that a request takes."""
         return 0 if self.folder or self.resident else 0.05
 
     @property
     def store_path(self) -> StorePath:
         return StorePath(self.store, self.path)
 
-    @property
-    def name(self) -> str:
-        return PurePosixPath(str(self)).name
+    def full(self, key: str) -> str:
+        """Count a key from the store's root."""
+        return f"{self.path}/{key}" if self.path else key
 
     def child(self, name: str) -> "Location":
-        return (
-            Location(LocalStore(self.folder / name)) if self.folder else Location(self.store, self.full(name))
-        )
+        return replace(self, path=self.full(name))
 
     def parents(self) -> Iterator["Location"]:
-        """Of a location made by `parse`, nearest first."""
-        if self.folder:
-            yield from (Location(LocalStore(parent)) for parent in self.folder.parents)
-        elif isinstance(self.store, FsspecStore):
-            path = self.store.path
-            while (path := path.rpartition("/")[0]).strip("/").removesuffix(":") not in ("", "http", "https"):
-                yield Location(FsspecStore(self.store.fs, path=path))
+        """Yield the places that hold this one, the nearest first."""
+        if self.path:
+            yield (parent := replace(self, path=self.path.rpartition("/")[0]))
+            yield from parent.parents()
+
+    def unwrapped(self) -> "Location":
+        """Return the same place without the wrappers around its store."""
+        return self
+
+    def targets(self) -> Iterator[str]:
+        """Yield the paths and URLs elsewhere from which it takes data, such as the targets of links."""
+        return iter(())
+
+    def stamps(self, wanted: Callable[[str], bool]) -> Stamps | None:
+        """Return the stamps of the wanted keys, or None if the store does not say when a value changes."""
+        return None
+
+    def is_absent(self) -> bool:
+        """Tell whether the folder or bucket is known not to exist."""
+        return False
+
+    def forget_listings(self) -> None:
+        """Make the store ask its server again for what it has listed before."""
+
+    # Reading
 
     def get(self, key: str) -> bytes | None:
         [found] = self.fetch([(key, ALL)], IOContext())
@@ -117,105 +155,98 @@ class Location:
 
     def get_json(self, key: str) -> Any:
         found = self.get(key)
-        return None if found is None else json.loads(found)
+        try:
+            return None if found is None else json.loads(found)
+        except RecursionError:
+            raise ValueError(f"{key} is nested too deeply") from None
 
     def get_many(self, keys: Sequence[str]) -> Iterator[bytes | None]:
-        """Of small values."""
+        """Read many small values."""
         at_once = 1 if self.folder else AT_ONCE
         for start in range(0, len(keys), at_once):
             for found in self.fetch([(key, ALL) for key in keys[start : start + at_once]], IOContext()):
                 yield None if found is None else found.tobytes()
 
-    def fetch(self, requests: Sequence[Request], context: IOContext) -> list[Array | None]:
-        """All at once, so that a distant store's latency is paid once. Files are read one at a time."""
-        if self.folder:
-            assert len(requests) <= 1, "they would share one buffer"
-            return [_read_file(self.folder / key, span, context) for key, span in requests]
+    def exists(self, key: str) -> bool:
+        """Tell whether a key exists, by reading its value, which should be small."""
+        return self.get(key) is not None
 
+    def fetch(self, requests: Sequence[Request], context: IOContext) -> list[Array | None]:
+        """Send the requests at once, so that a distant store's latency is paid once."""
         found: dict[int, Array | None] = {}
 
         async def get(number: int) -> None:
             found[number] = await self._get(*requests[number])
 
-        async def get_the_rest() -> None:
-            rest = [get(number) for number in range(len(requests)) if number not in found]
-            for error in filter(None, await asyncio.gather(*rest, return_exceptions=True)):
-                raise error
-
-        self._forget_listings()
-        retried(lambda: sync(get_the_rest()))()
+        self.forget_listings()
+        retried(lambda: request_all(get(number) for number in range(len(requests)) if number not in found))()
         return [found.pop(number) for number in range(len(requests))]
 
-    def exists(self, key: str) -> bool:
-        """Of a small value."""
-        return self.get(key) is not None
+    @retried
+    def list_keys(self) -> list[str]:
+        """List all keys below this location."""
+        return list(self.keys())
+
+    @retried
+    def list_names(self) -> list[str]:
+        """List the keys and folders directly in this location."""
+        return list(self.names())
+
+    def keys(self) -> Iterator[str]:
+        """Yield what `list_keys` lists, without retrying, and where possible without holding it all."""
+        prefix = self.full("")
+        return (key.removeprefix(prefix) for key in self._listed(lambda: self.store.list_prefix(prefix)))
+
+    def names(self) -> Iterator[str]:
+        """Yield what `list_names` lists, in the same way."""
+        return iter(self._listed(lambda: self.store.list_dir(self.path)))
+
+    # Writing
 
     @retried
     def set(self, key: str, *parts: Bytes, via: str = "", durable: bool = False) -> None:
-        """Readers see the old value or all of the new one. See `files.write`."""
-        if self.folder:
-            files.write(self.folder / key, parts, self.folder / via, durable)
-        else:
-            sync(self.store.set(self.full(key), _buffer(b"".join(parts))))
+        """Store a value, so that readers see the old one or all of the new one.
 
-    @retried
+        On a file system it is first written in the folder `via`, and is synced to disk if `durable`.
+        """
+        value = default_buffer_prototype().buffer.from_bytes(b"".join(parts))
+        request(self.store.set(self.full(key), value))
+
     def create(self, key: str, data: bytes) -> None:
-        """Unless the key exists. Atomic on a file system and on S3."""
-        if self.folder:
-            files.create(self.folder / key, data)
-        elif s3.is_s3(self.store):
-            sync(s3.create(self.store, self.full(key), data))
-        elif not self.exists(key):
+        """Store a value unless the key exists. That is atomic where the store is `fenced`."""
+        if not self.exists(key):
             self.set(key, data)
 
-    def list_keys(self) -> list[str]:
-        """All below this location."""
-        if self.folder:
-            return retried(lambda folder: [key for key, _ in files.walk(folder)])(self.folder)
-        prefix = self.full("")
-        return [key.removeprefix(prefix) for key in self._listed(lambda: self.store.list_prefix(prefix))]
-
-    def list_names(self) -> list[str]:
-        """Of the keys and folders directly in this location."""
-        if not self.folder:
-            return self._listed(lambda: self.store.list_dir(self.path))
-        with contextlib.suppress(FileNotFoundError):
-            return os.listdir(self.folder)
-        return []
+    def move(self, key: str, source: str) -> bool:
+        """Rename `source` to `key` for good, or return False if the store cannot rename."""
+        return False
 
     @retried
-    def delete(self, keys: Sequence[str]) -> None:
-        if self.folder:
-            for key in keys:
-                (self.folder / key).unlink(missing_ok=True)
-            return
+    def delete(self, keys: Sequence[str], via: str = "") -> None:
+        """Delete these keys. See `deletion.delete_keys`."""
+        deletion.delete_keys(self, keys, via)
 
-        async def delete_all(batch: Sequence[str]) -> None:
-            await asyncio.gather(*(self.store.delete(self.full(key)) for key in batch))
+    @retried
+    def delete_all(self, via: Path | None = None) -> None:
+        """Delete this folder, which must be one of dcgemm's own. See `deletion.delete_folder`."""
+        deletion.delete_folder(self, via)
 
-        for start in range(0, len(keys), AT_ONCE):
-            sync(delete_all(keys[start : start + AT_ONCE]))
+    # Fencing. A fence is a folder that belongs to one lease, and that the next lease closes.
 
-    def delete_all(self) -> None:
-        if self.folder:
-            retried(files.remove_folder)(self.folder)
-        else:
-            self.delete(self.list_keys())
+    def open_fence(self, fence: str) -> None:
+        """Make it possible to write through a fence."""
 
-    def full(self, key: str) -> str:
-        """The key, counted from the store's root."""
-        return f"{self.path}/{key}" if self.path else key
+    def set_fenced(
+        self, key: str, parts: Sequence[Bytes], fence: str, check: Callable[[], None], durable: bool
+    ) -> None:
+        """Store a value unless `check` raises, or the fence is closed at any time after it has passed."""
+        check()
+        self.set(key, *parts, via=fence, durable=durable)
 
-    def unwrapped(self) -> "Location":
-        store = self.store
-        while isinstance(store, WrapperStore):
-            store = store._store
-        return Location(store, self.path)
+    def close_fence(self, fence: str) -> None:
+        """End the writes that are on their way through a fence, and remove it."""
 
     async def _get(self, key: str, part: slice) -> Array | None:
-        if s3.is_s3(self.store):
-            data = await s3.get(self.store, self.full(key), part)
-            return None if data is None else np.frombuffer(data, BYTE)
         span = (
             None
             if part == ALL
@@ -226,34 +257,23 @@ class Location:
         found = await self.store.get(self.full(key), default_buffer_prototype(), span)
         return None if found is None else found.as_numpy_array().view(BYTE)
 
-    @retried
     def _listed(self, listing: Callable[[], AsyncIterator[str]]) -> list[str]:
-        self._forget_listings()
-
         async def collect() -> list[str]:
             return [name async for name in listing()]
 
-        return sync(collect())
-
-    def _forget_listings(self) -> None:
-        """fsspec answers from them, however old they are."""
-        if isinstance(store := self.unwrapped().store, FsspecStore):
-            store.fs.invalidate_cache()
+        self.forget_listings()
+        return request(collect())
 
 
-def overlap(a: str, b: str) -> bool:
-    """Whether one of two places, named as `Location` prints them, is or holds the other."""
+class Place(str):
+    """The name of a location, which remembers the location for the check that an output is clear of it."""
 
-    def holds(outer: Path, inner: Path) -> bool:
-        # Mounts and file systems that ignore case give one folder several real paths.
-        same = (path.exists() and outer.samefile(path) for path in (inner, *inner.parents))
-        return inner.is_relative_to(outer) or (outer.is_absolute() and outer.exists() and any(same))
+    location: Location
 
-    return holds(Path(a), Path(b)) or holds(Path(b), Path(a))
+    def __new__(cls, location: Location) -> "Place":
+        place = super().__new__(cls, location.url)
+        place.location = location
+        return place
 
-
-_read_file = retried(files.read)
-
-
-def _buffer(data: bytes) -> Buffer:
-    return default_buffer_prototype().buffer.from_bytes(data)
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (self.location.url,)  # the location may hold credentials

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import fastcrc
 import numcodecs
 import numpy as np
-from zarr.core.buffer import default_buffer_prototype
+from zarr.buffer import default_buffer_prototype
 
 from dcgemm.core.arrays import BYTE, Array, DType
 from dcgemm.core.region import Shape, ceil_div
 from dcgemm.io.context import IOContext
+from dcgemm.io.zarr.internals import encode_chunk_key
 from dcgemm.io.zarr.metadata import Json, array_from_document
 
 ABSENT = 2**64 - 1  # in a shard's index
@@ -97,7 +98,7 @@ class ForeignFormat:
         chunking = {"chunks": self.shape} if self.document["zarr_format"] == 2 else {"chunk_grid": grid}
         chunks: Json = {}
         array = array_from_document(self.document | {"shape": self.shape} | chunking, chunks)
-        key = array.metadata.encode_chunk_key((0,) * len(self.shape))
+        key = encode_chunk_key(array, (0,) * len(self.shape))
         chunks[key] = default_buffer_prototype().buffer.from_bytes(data.tobytes())
         return np.asarray(array[...])
 

@@ -1,5 +1,6 @@
 """The Zarr groups around an output, which xarray needs in order to open it."""
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -7,19 +8,30 @@ from collections.abc import Sequence
 import zarr
 
 from dcgemm.errors import InputValueError, OutputExistsError
+from dcgemm.io.storage.deletion import OURS
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import retried
+from dcgemm.io.zarr.metadata import Json, stored_document
 
 
 def node_type(location: Location) -> str | None:
-    """Either "array" or "group", or None for anything else."""
+    """Return "array" or "group", or None for anything else, such as metadata that cannot be read."""
     try:
-        document = location.get_json("zarr.json")
+        return (stored_document(location) or {}).get("node_type")
     except (ValueError, PermissionError):
         return None
-    if isinstance(document, dict):
-        return document.get("node_type")
-    return "array" if location.exists(".zarray") else "group" if location.exists(".zgroup") else None
+
+
+def members(group: Location) -> dict[str, Json]:
+    """Read the metadata of each member of a group. Unlike Zarr, pass over those that cannot be read."""
+    found = {}
+    for name in sorted(group.list_names()):
+        with contextlib.suppress(ValueError, PermissionError):
+            if not name.startswith((OURS, ".z", "zarr.json")) and (
+                known := stored_document(group.child(name))
+            ):
+                found[name] = known
+    return found
 
 
 def enclosing_groups(out: Location) -> list[Location]:

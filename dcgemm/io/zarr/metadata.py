@@ -2,22 +2,28 @@
 
 import json
 import math
+import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import numcodecs.errors
 import zarr
+import zarr.errors
 from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
-from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
 from dcgemm.core.arrays import DType
 from dcgemm.core.options import Options
-from dcgemm.core.region import Region, Shape, cell_index
+from dcgemm.core.region import Region, Shape, ceil_div, cell_index
 from dcgemm.errors import InputNotFoundError, InputValueError
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
+from dcgemm.io.zarr import internals
 
 Json = dict[str, Any]
+
+UNKNOWN_CODEC = zarr.errors.UnknownCodecError, numcodecs.errors.UnknownCodecError, ImportError
 
 _COMPRESSORS = {"zstd": ZstdCodec, "blosc": BloscCodec, "gzip": GzipCodec}
 _CHECKSUMS = "adler32", "bz2", "crc32", "crc32c", "fletcher32", "gzip", "jenkins_lookup3", "lzma", "zlib"
@@ -85,11 +91,56 @@ def _checksummed(compressors: Any) -> list[Any]:
     return codecs if any(isinstance(codec, Crc32cCodec) for codec in codecs) else [*codecs, Crc32cCodec()]
 
 
-def stored_array(location: Location) -> "zarr.Array[Any] | None":
-    document = location.get_json("zarr.json")
-    if document is None and (v2 := location.get_json(".zarray")) is not None:
-        document = v2 | {"attributes": location.get_json(".zattrs")}
-    return None if document is None else zarr.Array.from_dict(location.store_path, document)
+def stored_document(location: Location) -> Json | None:
+    """Read the metadata of an array or group in either version of Zarr, with its `attributes` inside.
+
+    Raises ValueError if that is not a JSON object.
+    """
+    denied = None
+
+    def read(key: str) -> Json | None:
+        nonlocal denied
+        try:
+            document = location.get_json(key)
+        except PermissionError as error:  # what S3 says of an absent key, to those who may not list
+            if key == ".zattrs" and not denied:
+                raise
+            denied = denied or error
+            return None
+        if document is not None and not isinstance(document, dict):
+            raise ValueError(f"{key} is not a JSON object")
+        return document
+
+    if (document := read("zarr.json")) is not None:
+        return document
+    for key, kind in ((".zarray", "array"), (".zgroup", "group")):
+        if (document := read(key)) is not None:
+            return document | {"node_type": kind, "attributes": read(".zattrs") or {}}
+    if denied:
+        raise denied
+    return None
+
+
+def stored_array(name: str, location: Location) -> "zarr.Array[Any] | None":
+    """Open the array that is stored at a location. Return None if there is a group, or nothing."""
+    try:
+        document = stored_document(location)
+        if document is None or document.get("node_type") == "group":
+            return None
+        if document.get("zarr_format") == 2:
+            document.pop("node_type", None)
+        return zarr.Array.from_dict(location.store_path, document)
+    except UNKNOWN_CODEC as error:
+        raise codec_not_installed(name, location, error) from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputValueError(f"{name}: the metadata of {location} cannot be read: {error}") from None
+
+
+def codec_not_installed(name: str, location: Location, error: Exception) -> InputValueError:
+    return InputValueError(
+        f"{name}: {location} needs a codec that is not installed ({error}). Install the package that "
+        "provides it, here and on every worker"
+    )
 
 
 def array_from_document(document: Json, chunks: Json | None = None) -> "zarr.Array[Any]":
@@ -102,8 +153,7 @@ def metadata_key(array: "zarr.Array[Any]") -> str:
 
 
 def metadata_document(array: "zarr.Array[Any]") -> Json:
-    documents = array.metadata.to_buffer_dict(default_buffer_prototype())
-    document: Json = json.loads(documents[metadata_key(array)].to_bytes())
+    document: Json = json.loads(internals.encode_metadata(array, metadata_key(array)))
     return document
 
 
@@ -128,12 +178,12 @@ def codecs_of(document: Json) -> list[Json]:
 
 
 def stored_attributes(location: Location) -> Json:
-    """Of an array in either version of Zarr."""
+    """Read the attributes of an array or group. There are none if its metadata was torn by a power cut."""
     try:
-        document = location.get_json("zarr.json")
-        return (location.get_json(".zattrs") if document is None else document.get("attributes")) or {}
-    except (ValueError, AttributeError):  # torn by a power cut
+        attributes = (stored_document(location) or {}).get("attributes")
+    except ValueError:
         return {}
+    return attributes if isinstance(attributes, dict) else {}
 
 
 def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> None:
@@ -162,12 +212,17 @@ def stored_unit(name: str, array: "zarr.Array[Any]") -> Shape:
 
 def relocated(array: "zarr.Array[Any]", location: Location) -> "zarr.Array[Any]":
     """The array that this metadata describes at a location, whether or not the metadata is stored there."""
-    # Every chunk is written, so that an absent one always means a fault.
-    metadata: Any = array.metadata
-    return zarr.Array(zarr.AsyncArray(metadata, location.store_path, {"write_empty_chunks": True}))
+    return internals.with_store(array, location.store_path)
 
 
 def chunk_key(array: "zarr.Array[Any]", region: Region) -> str:
     """Of the chunk or shard in which a region begins."""
-    key: str = array.metadata.encode_chunk_key(cell_index(region, stored_unit("the array", array)))
-    return key
+    return internals.encode_chunk_key(array, cell_index(region, stored_unit("the array", array)))
+
+
+def is_chunk_key(array: "zarr.Array[Any]", key: str) -> bool:
+    """Tell whether a key is that of one of an array's chunks or shards."""
+    unit = stored_unit("the array", array)
+    position = tuple(map(int, re.findall(r"\d+", key)))[: len(unit)]
+    inside = len(position) == len(unit) and all(map(operator.lt, position, map(ceil_div, array.shape, unit)))
+    return inside and key == internals.encode_chunk_key(array, position)

@@ -30,7 +30,9 @@ def scratch_location(out: Location | None, options: Options) -> Location:
 
 def describe_scratch(name: str, location: Location, shape: Shape, dtype: DType, chunks: Shape) -> ZarrSource:
     """An array that does not exist yet."""
-    template = zarr.create_array({}, shape=shape, dtype=dtype, chunks=chunks, compressors=Crc32cCodec())
+    template = zarr.create_array(
+        {}, shape=shape, dtype=dtype, chunks=chunks, compressors=Crc32cCodec(), zarr_format=3
+    )
     return ZarrSource.at(name, template, location, Options(missing="error"))
 
 

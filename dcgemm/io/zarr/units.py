@@ -2,8 +2,6 @@
 
 import functools
 import math
-import operator
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +14,7 @@ from dcgemm.core.region import Region, index, shape_of
 from dcgemm.io.context import IOContext
 from dcgemm.io.storage.location import Location
 from dcgemm.io.zarr.codec import ZARR_COPIES, ChunkFormat, checksum, parse_format
-from dcgemm.io.zarr.metadata import chunk_key, metadata_document, relocated, stored_unit
+from dcgemm.io.zarr.metadata import chunk_key, is_chunk_key, metadata_document, relocated, stored_unit
 
 
 @dataclass(frozen=True)
@@ -54,11 +52,7 @@ class UnitFormat:
         return chunk_key(self.array, unit)
 
     def is_key(self, key: str) -> bool:
-        """Of one of the units."""
-        unit = self.layout.unit
-        corner = [int(number) * extent for number, extent in zip(re.findall(r"\d+", key), unit, strict=False)]
-        inside = len(corner) == len(unit) and all(map(operator.lt, corner, self.layout.shape))
-        return inside and key == self.key(tuple(range(start, start + 1) for start in corner))
+        return is_chunk_key(self.array, key)
 
     def blank(self, unit: Region, context: IOContext) -> Array:
         """A buffer for `encode`. The unit's values go in its corner."""
