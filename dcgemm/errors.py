@@ -2,7 +2,17 @@
 
 
 class DcgemmError(Exception):
-    """Base of all of dcgemm's errors."""
+    """The base of all of dcgemm's errors. Each is also the built-in error that one would catch.
+
+    Examples
+    --------
+    >>> import dcgemm
+    >>> try:
+    ...     dcgemm.gemm([1.0, 2.0], [1.0, 2.0, 3.0])
+    ... except dcgemm.DcgemmError as error:
+    ...     print(isinstance(error, ValueError), error)
+    True a has shape (2,), and b has shape (3,): the inner lengths 2 and 3 differ
+    """
 
 
 class InputError(DcgemmError):

@@ -34,14 +34,53 @@ def gemm(
     integrate: int | None = None,
     **options: Unpack[CallOptions],
 ) -> Result:
-    """Compute alpha·op(A)·op(B) + beta·C.
+    """Multiply two matrices, or two stacks of them, within a memory budget.
 
-    Operands are paths or URLs of Zarr arrays, paths of `.npy` files, or Zarr, NumPy, Dask or xarray arrays.
-    One factor may be sparse: a SciPy CSR array, or a CSR group in Zarr (docs/sparse.md).
-    Shapes follow `numpy.matmul`. An op is "N" (as it is), "T" (transposed) or "C" (conjugate transposed).
-    `out` is a path or URL to create, or a `zarr.Array` to fill; without it, the result is a NumPy array.
-    With reduce="power", the result is |C|², summed over each `integrate` columns, and C is never stored.
-    `memory="2GiB"` bounds each worker's memory. docs/reference.md lists all the options.
+        result = alpha·op(A)·op(B) + beta·C
+
+    Shapes follow `numpy.matmul`: leading axes broadcast, and an operand with one axis is a vector. The same
+    call twice resumes, or returns the finished result.
+
+    Parameters
+    ----------
+    a, b
+        The factors: paths or URLs of Zarr arrays, paths of `.npy` files, views, earlier results, or Zarr,
+        NumPy, Dask or xarray arrays. One may be sparse: a SciPy CSR array, or a CSR group in Zarr.
+    out
+        The path or URL of a Zarr array to create, or a `zarr.Array` to fill. If it is the same Zarr array
+        as `c`, that is updated in place. Without it, the result is a NumPy array.
+    c
+        The matrix to add, of the result's shape. It needs `beta`.
+    alpha, beta
+        The scalars. As in BLAS, what a zero multiplies is never read.
+    op_a, op_b
+        "N" takes the last two axes as they are, "T" transposes them, and "C" or "H" also conjugates.
+    reduce
+        "power" gives |alpha·op(A)·op(B)|², and never stores the product itself.
+    integrate
+        The number of adjacent columns whose powers are summed.
+    **options
+        `memory="2GiB"` bounds what the job adds to each worker, and `client` names a Dask cluster to run
+        on. `CallOptions` lists them all.
+
+    Returns
+    -------
+    Result
+        The array, with the plan and the report of the run.
+
+    Raises
+    ------
+    DcgemmError
+        If the call is refused, which is before anything is written, or if the run fails.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> a = np.array([[1, 2j], [3, 4]], "complex64")
+    >>> result = dcgemm.gemm(a, a, "gram.zarr", op_a="C", memory="256MiB")
+    >>> result.array[:]
+    array([[10.+0.j, 12.+2.j],
+           [12.-2.j, 20.+0.j]], dtype=complex64)
     """
 
     def state(call: Call) -> Operation[Any]:

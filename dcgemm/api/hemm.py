@@ -33,10 +33,43 @@ def hemm(
     side: Literal["L", "R"] = "L",
     **options: Unpack[CallOptions],
 ) -> Result:
-    """Compute alpha·A·B + beta·C, or alpha·B·A + beta·C with side="R", for a Hermitian A.
+    """Multiply by a Hermitian matrix, of which only one triangle is read.
 
-    Only A's lower ("L") or upper ("U") triangle is read, and only the real part of its diagonal. With a
-    vector as `b`, it is HEMV. The other arguments are those of `gemm`.
+        result = alpha·A·B + beta·C    (side="L")
+        result = alpha·B·A + beta·C    (side="R")
+
+    The imaginary part of A's diagonal is ignored. With a vector as `b`, this is BLAS's HEMV.
+
+    Parameters
+    ----------
+    a
+        The Hermitian matrix, of shape (…, n, n).
+    b
+        The other factor.
+    out
+        Where the result goes, as for `gemm`.
+    c
+        The matrix to add, of the result's shape. It needs `beta`.
+    alpha, beta
+        The scalars.
+    uplo
+        The triangle of `a` that is read: "L" for the lower, or "U" for the upper.
+    side
+        The side on which `a` stands: "L" for the left, or "R" for the right.
+    **options
+        The options that every operation takes, as for `gemm`.
+
+    Returns
+    -------
+    Result
+        The array, with the plan and the report of the run.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> lower = np.array([[2, np.nan], [1j, 3]])
+    >>> dcgemm.hemm(lower, [1.0, 1.0]).array
+    array([2.-1.j, 3.+1.j])
     """
     return perform("hemm", partial(_state, "hemm", a, b, c, alpha, beta, uplo, side), out, options)
 
@@ -53,7 +86,44 @@ def symm(
     side: Literal["L", "R"] = "L",
     **options: Unpack[CallOptions],
 ) -> Result:
-    """As `hemm`, for a symmetric A: its triangle is mirrored without conjugation."""
+    """Multiply by a symmetric matrix, of which only one triangle is read.
+
+        result = alpha·A·B + beta·C    (side="L")
+        result = alpha·B·A + beta·C    (side="R")
+
+    The triangle is mirrored without conjugation. With a vector as `b`, this is BLAS's SYMV.
+
+    Parameters
+    ----------
+    a
+        The symmetric matrix, of shape (…, n, n).
+    b
+        The other factor.
+    out
+        Where the result goes, as for `gemm`.
+    c
+        The matrix to add, of the result's shape. It needs `beta`.
+    alpha, beta
+        The scalars.
+    uplo
+        The triangle of `a` that is read: "L" for the lower, or "U" for the upper.
+    side
+        The side on which `a` stands: "L" for the left, or "R" for the right.
+    **options
+        The options that every operation takes, as for `gemm`.
+
+    Returns
+    -------
+    Result
+        The array, with the plan and the report of the run.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> lower = np.array([[2, np.nan], [1j, 3]])
+    >>> dcgemm.symm(lower, [1.0, 1.0]).array
+    array([2.+1.j, 3.+1.j])
+    """
     return perform("symm", partial(_state, "symm", a, b, c, alpha, beta, uplo, side), out, options)
 
 

@@ -32,10 +32,40 @@ def herk(
     uplo: Literal["full", "L", "U"] = "full",
     **options: Unpack[CallOptions],
 ) -> Result:
-    """Compute alpha·op(A)·op(A)ᴴ + beta·C, with real scalars, in half the arithmetic of `gemm`.
+    """Multiply a matrix by its own conjugate transpose, in half the arithmetic of `gemm`.
 
-    With uplo="full" the result is exactly Hermitian, and only c's lower triangle is read. With "L" or "U"
-    that triangle is computed, and the other is c's, or zero. The other arguments are those of `gemm`.
+        result = alpha·op(A)·op(A)ᴴ + beta·C
+
+    Parameters
+    ----------
+    a
+        The matrix, or a stack of matrices.
+    out
+        Where the result goes, as for `gemm`.
+    c
+        The matrix to add, of the result's shape. It needs `beta`.
+    alpha, beta
+        The scalars. Both must be real.
+    op
+        "N" gives A·Aᴴ, "C" or "H" gives Aᴴ·A, and "T" gives Aᵀ·conj(A).
+    uplo
+        With "full" the result is exactly Hermitian, and only the lower triangle of `c` is read. With "L" or
+        "U" that triangle is computed, and the other is that of `c`, or zero.
+    **options
+        The options that every operation takes, as for `gemm`.
+
+    Returns
+    -------
+    Result
+        The array, with the plan and the report of the run.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> voltages = np.array([[1, 1j], [2, 0]])
+    >>> dcgemm.herk(voltages, alpha=1 / 2).array.real
+    array([[1., 1.],
+           [1., 2.]])
     """
     return perform("herk", partial(_state, a, c, alpha, beta, op, uplo), out, options)
 

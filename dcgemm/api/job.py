@@ -62,11 +62,39 @@ def job(
     parameters: Mapping[str, Any] | None = None,
     **options: Unpack[JobOptions],
 ) -> "Job":
-    """Begin a job of several steps, which fill the Zarr group `out`. Use it in a `with` statement.
+    """Begin a job of several steps, each of which stores one array in a Zarr group.
 
-    The steps share one lease, budget, progress bar and entry on the live page, and each input is
-    fingerprinted once. The same program twice resumes. `inputs` and `parameters`, if they are given, declare
-    all that decides the result: another call is then refused before any step runs.
+    Use it in a `with` statement. The steps share one lease, budget, progress bar and entry on the live
+    page, and each input is fingerprinted once. The same program twice resumes.
+
+    Parameters
+    ----------
+    out
+        The path or URL of the group to create.
+    name
+        What the job is called on the live page and in the group's record.
+    inputs, parameters
+        The operands and the other values that decide the result, by name. If they are given, another call
+        with the same `out` is refused before any step runs. A parameter is JSON or a NumPy array.
+    **options
+        The options of `gemm` that concern a whole job, which `JobOptions` lists.
+
+    Returns
+    -------
+    Job
+        Its methods are the steps.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> x = np.array([[2.0, 0, 0], [0, 0, 4]])
+    >>> with dcgemm.job("out.zarr", name="whiten") as job:
+    ...     r = job.herk(x, "covariance")
+    ...     w = job.map(lambda r: np.linalg.inv(np.linalg.cholesky(r)), r, "weights", core=2, key="v1")
+    ...     white = job.gemm(w, x, "white")
+    >>> white.array[:]
+    array([[1., 0., 0.],
+           [0., 0., 1.]])
     """
     return Job(out, name, inputs, parameters, options)
 
@@ -89,7 +117,18 @@ def _as_step(operation: Callable[P, Result]) -> Callable[Concatenate["Job", P], 
 class Job:
     """The steps of a job, which `dcgemm.job` begins. Each runs when it is called, and returns its `Result`.
 
-    A step that is named `work/…` is removed when the job is finished.
+    `gemm`, `herk`, `hemm`, `symm`, `quadform`, `series` and `transpose` take the arguments of the functions
+    of those names, with the name of an array in the group as `out`. A step that is named `work/…` is
+    removed when the job is finished.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> with dcgemm.job("powers.zarr") as job:
+    ...     square = job.gemm(np.eye(2), np.eye(2), "work/square")
+    ...     job.attrs["shape"] = job.herk(square, "fourth").array.shape
+    >>> list(job.group.array_keys()), job.group.attrs["shape"]
+    (['fourth'], [2, 2])
     """
 
     gemm, herk, hemm, symm = _as_step(gemm), _as_step(herk), _as_step(hemm), _as_step(symm)
@@ -172,19 +211,61 @@ class Job:
         shape: Sequence[int] | None = None,
         **options: Unpack[CallOptions],
     ) -> Result:
-        """Store `function` of the last `core` axes of `x`, computed on the workers.
+        """Store a function of the last axes of an array, computed on the workers.
 
-        The function gets those axes whole, with any number of leading ones, and returns an array with the
-        same leading axes. A tuple of operands gives it as many arguments, whose leading axes broadcast.
-        Without a `key`, which must change whenever the function does, the step does not resume.
+            result[i, …] = function(x[i, …])    for each index i of the leading axes
+
+        Parameters
+        ----------
+        function
+            It gets the last `core` axes whole, with any number of leading ones, and returns an array with
+            the same leading axes. It may be called more than once for the same values.
+        x
+            An operand, or a tuple of them, whose leading axes broadcast, for as many arguments.
+        out
+            The name of the result in the group.
+        core
+            How many last axes the function needs whole: one number, or one for each operand.
+        key
+            Text or numbers that change whenever the function does. Without it, the step does not resume.
+        shape
+            The shape of the result. Unless it and `dtype` are given, a trial of the function finds them.
+        **options
+            The options that describe this array, such as `dtype`, `chunks` and `dims`.
+
+        Returns
+        -------
+        Result
+            The array, with the plan and the report of the step.
+
+        Examples
+        --------
+        >>> import dcgemm, numpy as np
+        >>> with dcgemm.job("spectra.zarr") as job:
+        ...     values = job.map(np.linalg.eigvalsh, np.diag([3.0, 1.0])[None], "values", core=2, key=1)
+        >>> values.array[:]
+        array([[1., 3.]])
         """
         return self._step(out, key is not None, partial(state_map, function, x, core, key, shape), options)
 
     def run(self, program: Callable[[Self], object]) -> None:
-        """Plan all the steps of `program(job)`, and then call it again to run them.
+        """Plan all the steps of a program, and then call it again to run them.
 
         So a step that cannot work is refused before anything is written, and the progress is that of the
         whole job. If a job with declared inputs is finished already, the program is not called.
+
+        Parameters
+        ----------
+        program
+            A function of the job, which calls its steps. While `planning` is true, results have no values.
+
+        Examples
+        --------
+        >>> import dcgemm
+        >>> with dcgemm.job("gram.zarr") as job:
+        ...     job.run(lambda job: job.herk([[3.0, 4.0]], "gram"))
+        >>> job.group["gram"][:]
+        array([[25.]])
         """
         if self._group.finished and self._group.declared:
             self._group.visited |= self._group.steps.keys()

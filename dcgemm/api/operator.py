@@ -30,10 +30,36 @@ _OF_ONE_CALL = "chunks", "shards", "compressors", "dims", "attrs", "overwrite", 
 def operator(
     a: OperandLike, hermitian: bool = False, *, uplo: Literal["L", "U"] = "L", **options: Unpack[CallOptions]
 ) -> "LinearOperator":
-    """A `scipy.sparse.linalg.LinearOperator` whose products run out of core, for `cg`, `eigsh` and the like.
+    """Make a SciPy `LinearOperator` whose products run out of core, for `cg`, `eigsh` and the like.
 
-    With `hermitian`, only the triangle `uplo` is read. The workers keep as much of the matrix between
-    products as `memory` allows, until the operator is dropped. The options are those of `gemm`.
+        matvec(x) = A·x,    rmatvec(x) = Aᴴ·x
+
+    The workers keep as much of the matrix between products as `memory` allows, until the operator is
+    dropped.
+
+    Parameters
+    ----------
+    a
+        One matrix: any dense operand but a Dask array.
+    hermitian
+        Whether the matrix is Hermitian, so that only one triangle is read.
+    uplo
+        That triangle: "L" for the lower, or "U" for the upper.
+    **options
+        The options of `gemm`, except those that describe an output.
+
+    Returns
+    -------
+    scipy.sparse.linalg.LinearOperator
+        It takes and returns NumPy arrays.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> from scipy.sparse.linalg import cg
+    >>> x, _ = cg(dcgemm.operator(np.diag([2.0, 4.0]), hermitian=True), [2.0, 2.0])
+    >>> x.round(6)
+    array([1. , 0.5])
     """
     try:
         from scipy.sparse.linalg import LinearOperator

@@ -17,8 +17,29 @@ from dcgemm.io.labels import matched
 def quadform(a: OperandLike, r: OperandLike, out: OutLike = None, **options: Unpack[CallOptions]) -> Result:
     """Compute the diagonal of A·R·Aᴴ, without storing A·R.
 
-    A is (…, M, n) or a vector, R is (…, n, n), and the result is (…, M). For a Hermitian R, its imaginary
-    part is rounding error. The other arguments are those of `gemm`.
+        result[m] = Σᵢⱼ A[m, i]·R[i, j]·conj(A[m, j])
+
+    Parameters
+    ----------
+    a
+        The rows, of shape (…, M, n), or one vector.
+    r
+        The matrix of the form, of shape (…, n, n).
+    out
+        Where the result goes, as for `gemm`.
+    **options
+        The options that every operation takes, as for `gemm`.
+
+    Returns
+    -------
+    Result
+        An array of shape (…, M). For a Hermitian R, its imaginary part is rounding error.
+
+    Examples
+    --------
+    >>> import dcgemm
+    >>> dcgemm.quadform([[1.0, 0], [1, 1]], [[2.0, 1], [1, 3]]).array
+    array([2., 7.])
     """
     return perform("quadform", partial(_state, a, r), out, options)
 

@@ -1,7 +1,7 @@
 """What an operation returns."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,10 +13,34 @@ from dcgemm.io.zarr.coordinates import Coordinates
 from dcgemm.runtime.plan import Plan
 from dcgemm.runtime.reporting.report import Report
 
+if TYPE_CHECKING:
+    import dask.array
+    import xarray
+
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """`array` is a `zarr.Array`, or a NumPy array if no `out` was given. A dry run has only a `plan`."""
+    """What an operation returns. It may be an operand of the next, with its names and coordinates.
+
+    Attributes
+    ----------
+    array
+        A `zarr.Array`, or a NumPy array if no `out` was given. A sparse result is a `zarr.Group` or a SciPy
+        CSR array. It is None after a dry run.
+    report
+        What the run did and how long it took, or None after a dry run. Its `to_dict()` is JSON.
+    plan
+        How the work was divided. It prints as a table, and its `to_dict()` is JSON.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> result = dcgemm.gemm(np.ones((2, 3)), np.ones((3, 2)), "c.zarr")
+    >>> result.array.shape, result.report.flops
+    ((2, 2), 24)
+    >>> float(result.to_dask().sum())
+    12.0
+    """
 
     array: Any
     report: Report | None
@@ -41,15 +65,17 @@ class Result:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self._computed()[...], dtype=dtype, copy=copy)
 
-    def to_dask(self) -> Any:
-        """The result as a lazy Dask array."""
+    def to_dask(self) -> "dask.array.Array":
+        """Give the result as a lazy Dask array."""
         import dask.array  # slow to import, and most calls never need it
 
         array = self._computed()
-        return dask.array.from_array(array) if isinstance(array, np.ndarray) else dask.array.from_zarr(array)
+        wrap = dask.array.from_array if isinstance(array, np.ndarray) else dask.array.from_zarr
+        lazy: dask.array.Array = wrap(array)
+        return lazy
 
-    def to_xarray(self) -> Any:
-        """An `xarray.DataArray` with the operands' names and coordinates, lazy if the result is stored."""
+    def to_xarray(self) -> "xarray.DataArray":
+        """Give the result with the operands' names and coordinates. It is lazy if the result is stored."""
         import xarray
 
         data = self.array if isinstance(self.array, np.ndarray) else self.to_dask()

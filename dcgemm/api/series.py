@@ -33,10 +33,33 @@ def series(
     out: OutLike = None,
     **options: Unpack[CallOptions],
 ) -> Result:
-    """Evaluate each function at every element of `x`. The result has the shape `(len(functions), *x.shape)`.
+    """Evaluate several functions at every element of an array, as one matrix product.
 
-    A function is a name ("exp", "sin", "cos", "sinh", "cosh", or "cis" for exp(ix)), or the coefficients of a
-    polynomial in rising order. Operands, `out` and the options are those of `gemm`. See docs/series.md.
+        result[f, …] = Σₖ coefficient[f, k]·x[…]ᵏ
+
+    Parameters
+    ----------
+    x
+        The arguments: any dense operand.
+    functions
+        Each is a name ("exp", "sin", "cos", "sinh", "cosh", or "cis" for exp(ix)), or the coefficients of a
+        polynomial in rising order.
+    out
+        Where the result goes, as for `gemm`.
+    **options
+        The options that every operation takes, as for `gemm`.
+
+    Returns
+    -------
+    Result
+        An array of shape `(len(functions), *x.shape)`.
+
+    Examples
+    --------
+    >>> import dcgemm
+    >>> dcgemm.series([0.0, 1.0], ["exp", [1, 0, 2]]).array.round(3)
+    array([[1.   , 2.718],
+           [1.   , 3.   ]])
     """
     return perform("series", partial(_state, x, functions), out, options)
 

@@ -29,11 +29,34 @@ def transpose(
     conjugate: bool = False,
     **options: Unpack[CallOptions],
 ) -> Result:
-    """Store `a` with its axes permuted, like `numpy.transpose`: by default they are reversed.
+    """Store an array with its axes permuted, from any chunks to any others.
 
-    The type is kept. `conjugate=True` also negates the imaginary parts. Operands, `out` and the options are
-    those of `gemm`, and any chunks may lead to any others: see docs/transpose.md.
-    A CSR matrix gives a CSR matrix: see docs/sparse.md.
+        result = numpy.transpose(a, axes)
+
+    Parameters
+    ----------
+    a
+        Any operand. A CSR matrix gives a CSR matrix.
+    out
+        Where the result goes, as for `gemm`.
+    axes
+        The axes of `a` in their new order. By default they are reversed.
+    conjugate
+        Whether to negate the imaginary parts too.
+    **options
+        The options that every operation takes, as for `gemm`.
+
+    Returns
+    -------
+    Result
+        An array of the same type as `a`.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> result = dcgemm.transpose(np.arange(6).reshape(2, 3), "t.zarr", chunks=(3, 1))
+    >>> result.array[:].tolist(), result.array.chunks
+    ([[0, 3], [1, 4], [2, 5]], (3, 1))
     """
     return perform("transpose", partial(_state, a, axes, conjugate), out, options)
 

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias, TypedDict
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -30,6 +31,9 @@ OutLike: TypeAlias = "PathLike | zarr.Array[Any] | None"
 
 Op: TypeAlias = Literal["N", "T", "C", "H", "n", "t", "c", "h"]
 """As it is, transposed, or conjugate transposed ("C" or "H")."""
+
+Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
+"""What a view takes as the index of one axis."""
 
 
 class JobOptions(TypedDict, total=False):

@@ -26,10 +26,36 @@ def verify(
     integrate: int | None = None,
     **options: Unpack[CallOptions],
 ) -> Verdict:
-    """Check that `result` is alpha·op(A)·op(B) + beta·C, to within rounding.
+    """Check a product against its operands with random probes, for far less than it costs to compute.
 
-    It takes the keywords of `gemm`, and ignores those that describe an output. `result` is any kind of
-    operand. docs/verification.md says what is caught.
+        result·x ≈ alpha·op(A)·(op(B)·x) + beta·C·x    for random x
+
+    Parameters
+    ----------
+    a, b
+        The factors, as they were given to `gemm`.
+    result
+        The product to check, which may be any dense operand, however it was computed.
+    c, alpha, beta, op_a, op_b
+        As they were given to `gemm`.
+    reduce, integrate
+        These are refused, since powers are not linear in the operands.
+    **options
+        The options of `gemm`. Those that describe an output are ignored.
+
+    Returns
+    -------
+    Verdict
+        True if the result is right to within rounding. If not, it names the blocks that are wrong.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> a = np.arange(6.0).reshape(2, 3)
+    >>> dcgemm.verify(a, a, a @ a.T, op_b="T").ok
+    True
+    >>> dcgemm.verify(a, a, a @ a.T + 1e-6, op_b="T").ok
+    False
     """
     call = Call(Options.parse(options), None)
     if call.options.dry_run:

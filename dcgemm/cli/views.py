@@ -1,7 +1,7 @@
 """The flags that make a view of an operand: `--a-samples`, `--a-slice`, `--a-split` and `--a-axes`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import dcgemm
 from dcgemm.errors import InputError, InputValueError
@@ -37,12 +37,13 @@ def _samples(x: Any, text: str, storage: dict[str, Any]) -> Any:
     if format == "parts":
         if not rest.startswith("imag="):
             raise ValueError
-        return dcgemm.samples((x, rest.removeprefix("imag=")), format, **storage)
+        return dcgemm.samples((x, rest.removeprefix("imag=")), "parts", **storage)
     parsers: dict[str, Callable[[str], Any]] = {"order": str, "offset": int, "fields": lambda t: t.split(":")}
     given = dict(item.split("=") for item in _items(rest))
     if not given.keys() <= parsers.keys():
         raise ValueError
-    return dcgemm.samples(x, format, **{key: parsers[key](value) for key, value in given.items()}, **storage)
+    keywords = {key: parsers[key](value) for key, value in given.items()}
+    return dcgemm.samples(x, cast(Any, format), **keywords, **storage)
 
 
 def _slice(x: Any, text: str, storage: dict[str, Any]) -> Any:
@@ -58,7 +59,8 @@ def _slice(x: Any, text: str, storage: dict[str, Any]) -> Any:
 
 def _split(x: Any, text: str, storage: dict[str, Any]) -> Any:
     axis, length, *remainder = _items(text)
-    return dcgemm.open(x, **storage).split(_axis(axis), int(length), ",".join(remainder) or "error")
+    rule: Any = ",".join(remainder) or "error"
+    return dcgemm.open(x, **storage).split(_axis(axis), int(length), rule)
 
 
 def _axes(x: Any, text: str, storage: dict[str, Any]) -> Any:

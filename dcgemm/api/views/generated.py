@@ -1,13 +1,14 @@
 """Operands that are a function of their indices: made block by block, and never stored."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import cloudpickle
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from dcgemm.api.arguments.dtypes import complex_type, lengths
 from dcgemm.api.arguments.operands import Opener
@@ -29,11 +30,40 @@ SCRATCH = 8 * 16 * BLOCK  # a few temporaries of the widest type
 _LONGEST_FOURIER = 2**31  # so that a product of two indices fits in 64 bits
 
 
-def generated(function: Callable[..., Any], shape: Any, dtype: Any = "complex64", *, key: Any = None) -> View:
-    """A view whose blocks are `function(i, j, …)`, given one array of indices per axis, as by `numpy.ix_`.
+def generated(
+    function: Callable[..., ArrayLike],
+    shape: int | Sequence[int],
+    dtype: DTypeLike = "complex64",
+    *,
+    key: Any = None,
+) -> View:
+    """Make an operand that is a function of its indices, computed block by block and never stored.
 
-    The function must give the same values every time. A run with it resumes only if you give a `key`: text
-    or numbers that change whenever its values would.
+        view[i, j, …] = function(i, j, …)
+
+    Parameters
+    ----------
+    function
+        It gets one array of indices for each axis, as from `numpy.ix_`, and must give the same values
+        every time.
+    shape
+        The length of each axis.
+    dtype
+        A complex, floating or boolean type.
+    key
+        Text or numbers that change whenever the values would. Without it, a run does not resume.
+
+    Returns
+    -------
+    View
+        The operand.
+
+    Examples
+    --------
+    >>> import dcgemm
+    >>> hilbert = dcgemm.generated(lambda i, j: 1 / (i + j + 1), (2, 2), "float64", key="hilbert")
+    >>> dcgemm.gemm(hilbert, [6.0, 6.0]).array
+    array([9., 5.])
     """
     if not callable(function):
         raise InputTypeError(f"function={function!r:.60} cannot be called")
@@ -47,10 +77,33 @@ def generated(function: Callable[..., Any], shape: Any, dtype: Any = "complex64"
     return view_of(partial(_made, source, ".generated()"))
 
 
-def fourier(n: int, *, inverse: bool = False, centred: bool = False, dtype: Any = "complex64") -> View:
-    """The unitary n × n matrix exp(∓2πi·j·k/n)/√n, with + for the `inverse`.
+def fourier(n: int, *, inverse: bool = False, centred: bool = False, dtype: DTypeLike = "complex64") -> View:
+    """Make the unitary matrix of the discrete Fourier transform, as an operand that is never stored.
 
-    If `centred`, j and k count from n // 2, as between `ifftshift` and `fftshift`.
+        view[j, k] = exp(−2πi·j·k/n)/√n
+
+    Parameters
+    ----------
+    n
+        The number of rows and of columns.
+    inverse
+        Whether the exponent has a plus sign instead.
+    centred
+        Whether j and k count from `n // 2`, as between `ifftshift` and `fftshift`.
+    dtype
+        Either complex64 or complex128.
+
+    Returns
+    -------
+    View
+        The operand.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> x = np.arange(4.0)
+    >>> np.allclose(dcgemm.gemm(dcgemm.fourier(4), x).array, np.fft.fft(x, norm="ortho"))
+    True
     """
     if (n := checked("n", n, count)) > _LONGEST_FOURIER:
         raise InputValueError(f"n={n:,} is past the limit of 2^31")

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from dcgemm.api.arguments.dtypes import require_signed
 from dcgemm.api.arguments.operands import Opener, as_records
 from dcgemm.api.arguments.product import check_choice
+from dcgemm.api.types import OperandLike
 from dcgemm.api.views.steps import beside, joined, refuse_misaligned, text
 from dcgemm.api.views.view import View, anchored, view_of
 from dcgemm.core.samples import nibble_type
@@ -25,38 +26,61 @@ _FORMATS = {
 
 
 def samples(
-    x: Any,
-    format: str,
+    x: "OperandLike | tuple[OperandLike, OperandLike]",
+    format: Literal["pairs", "ci4", "record", "parts"],
     *,
-    order: str | None = None,
-    offset: int | None = None,
+    order: Literal["ri", "ir"] | None = None,
+    offset: Literal[0, 8] | None = None,
     fields: Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> View:
-    """A lazy complex view of `x`, which is never expanded on disk.
+    """Make a lazy complex view of samples as an instrument stored them. They are never expanded on disk.
 
-    "pairs": a last axis of (re, im), as signed integers or floats.
-    "ci4": 4 + 4 bits in a byte. `order` is "ri" if the high bits are the real part (the default), or "ir".
-        `offset` is 0 for two's complement (the default), or 8 if that is the code of zero.
-    "record": two fields. `fields` names the real and the imaginary one, if their names do not.
-    "parts": `x` is (real, imaginary), two operands of one shape.
+        view = real + i·imaginary
+
+    Parameters
+    ----------
+    x
+        The stored samples. For "parts" it is (real, imaginary), two operands of one shape.
+    format
+        "pairs" is a last axis of (re, im), as signed integers or floats. "ci4" is 4 + 4 bits in a byte.
+        "record" is two fields, and "parts" is two arrays.
+    order
+        For "ci4": "ri" if the high bits are the real part, which is the default, or else "ir".
+    offset
+        For "ci4": 0 for two's complement, which is the default, or 8 if that is the code of zero.
+    fields
+        For "record": the names of the real and the imaginary field, if they do not speak for themselves.
+    storage_options
+        The options of fsspec for a URL.
+
+    Returns
+    -------
+    View
+        The complex operand.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> np.asarray(dcgemm.samples(np.array([[1, 2], [3, -4]], "int8"), "pairs"))
+    array([1.+2.j, 3.-4.j], dtype=complex64)
     """
-    format = check_choice("format", format, _FORMATS)
+    form = check_choice("format", format, _FORMATS)
     for name, value, owner in (
         ("order", order, "ci4"),
         ("offset", offset, "ci4"),
         ("fields", fields, "record"),
     ):
-        if value is not None and format != owner:
-            raise InputValueError(f"{name} concerns the format {owner!r}, not {format!r}")
-    x = [*map(anchored, x)] if format == "parts" and isinstance(x, tuple | list) else anchored(x)
+        if value is not None and form != owner:
+            raise InputValueError(f"{name} concerns the format {owner!r}, not {form!r}")
+    x = [*map(anchored, x)] if form == "parts" and isinstance(x, tuple | list) else anchored(x)
     make = {
         "pairs": partial(_pairs, x),
         "ci4": partial(_ci4, x, "ri" if order is None else order, 0 if offset is None else offset),
         "record": partial(_record, x, fields),
         "parts": partial(_parts, x),
     }
-    return view_of(make[format], storage_options)
+    return view_of(make[form], storage_options)
 
 
 def _pairs(given: Any, opener: Opener) -> Operand:

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from dcgemm.api.arguments.dtypes import complex_type
 from dcgemm.api.arguments.operands import Opener
+from dcgemm.api.types import OperandLike
 from dcgemm.api.views.generated import BLOCK, SCRATCH
 from dcgemm.api.views.view import View, anchored, view_of
 from dcgemm.backends.cpu.phasors import phasors
@@ -25,10 +27,39 @@ from dcgemm.io.source import Source, read_whole
 from dcgemm.io.views.base import SourceView
 
 
-def steering(directions: Any, positions: Any, wavelength: Any = 1, *, dtype: Any = "complex64") -> View:
-    """exp(+2πi·s·r/λ) for each of the `directions` s, shape (P, D), and `positions` r, shape (A, D).
+def steering(
+    directions: OperandLike,
+    positions: ArrayLike,
+    wavelength: ArrayLike = 1,
+    *,
+    dtype: DTypeLike = "complex64",
+) -> View:
+    """Make the steering matrix of an array of antennas, as an operand that is never stored.
 
-    Its shape is (*wavelength.shape, P, A). `directions` is any operand, and is read as it is needed.
+        view[…, p, a] = exp(+2πi·directions[p]·positions[a]/wavelength[…])
+
+    Parameters
+    ----------
+    directions
+        Direction cosines, of shape (P, D). It is any dense operand, and is read as it is needed.
+    positions
+        The antennas' positions, of shape (A, D).
+    wavelength
+        One wavelength or an array of them, in the unit of the positions.
+    dtype
+        Either complex64 or complex128.
+
+    Returns
+    -------
+    View
+        An operand of shape `(*wavelength.shape, P, A)`.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> weights = dcgemm.steering([[0.0], [0.5]], [[0.0], [1.0]], wavelength=1)
+    >>> abs(dcgemm.gemm(weights, np.ones(2)).array).round(3)
+    array([2., 0.])
     """
     places, lengths = (
         checked(*named, _finite) for named in (("positions", positions), ("wavelength", wavelength))

@@ -1,15 +1,15 @@
 """Lazy views of operands: what a caller may do to one before it is multiplied."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from dcgemm.api.arguments.operands import Opener, Recipe, with_numbers
-from dcgemm.api.types import OperandLike
+from dcgemm.api.types import Index, OperandLike
 from dcgemm.api.views import steps
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.options import Options
@@ -23,7 +23,28 @@ from dcgemm.runtime.job import Job
 
 
 def open(x: OperandLike, *, storage_options: Mapping[str, Any] | None = None) -> "View":
-    """A lazy view of any operand. Only its metadata is read now."""
+    """Make a lazy view of any dense operand. Only its metadata is read until the view is used.
+
+    Parameters
+    ----------
+    x
+        The operand.
+    storage_options
+        The options of fsspec for a URL, which then hold for this operand in every call.
+
+    Returns
+    -------
+    View
+        It can be sliced, transposed and weighted, and is an operand itself.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> np.save("x.npy", np.arange(12.0).reshape(3, 4))
+    >>> rows = dcgemm.open("x.npy")[1:]
+    >>> dcgemm.gemm(rows, np.ones(4)).array
+    array([22., 38.])
+    """
     if isinstance(x, View) and storage_options is None:
         return x
     return view_of(partial(_as_it_is, anchored(x)), storage_options)
@@ -45,9 +66,18 @@ def _as_it_is(x: Any, opener: Opener) -> Operand:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class View(Recipe):
-    """An operand that is sliced, turned or weighted as it is read. Nothing is copied or stored.
+    """An operand that is sliced, transposed or weighted as it is read. Nothing is copied or stored.
 
-    `dcgemm.open`, `samples`, `generated`, `steering` and `fourier` make one. See docs/views.md.
+    `dcgemm.open`, `samples`, `generated`, `steering` and `fourier` make one, and each method gives another.
+    It takes integers, slices, `...` and `None` as indices. `~view` is true where it is zero or false, and
+    `numpy.asarray(view)` reads all of it.
+
+    Examples
+    --------
+    >>> import dcgemm, numpy as np
+    >>> view = dcgemm.open(np.arange(6).reshape(2, 3))[:, ::2].transpose()
+    >>> np.asarray(view).tolist()
+    [[0, 3], [2, 5]]
     """
 
     _make: Callable[[Opener], Operand]
@@ -58,15 +88,17 @@ class View(Recipe):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._seen.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def dtype(self) -> DType:
-        """Of the numbers that it shows."""
+        """The type of the numbers that it shows."""
         return self._seen.stored.dtype.newbyteorder("=")
 
     @property
@@ -76,42 +108,77 @@ class View(Recipe):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Of the stored arrays that it reads, its weights' too."""
+        """The paths or URLs of the stored arrays that it reads, with those of its weights."""
         return self._seen.places
 
-    def __getitem__(self, key: Any) -> "View":
-        """Integers, slices, `...` and `None`, as in NumPy."""
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> "View":
+        """Index it with integers, slices, `...` and `None`, as in NumPy."""
         return self._then(steps.indexed, key)
 
     def conj(self) -> "View":
+        """Take the complex conjugate of each element."""
         return self._then(steps.conjugated)
 
-    def transpose(self, *axes: Any) -> "View":
-        """With its axes, given by number or by name, in this order. Reversed by default."""
+    def transpose(self, *axes: int | str | Sequence[int | str]) -> "View":
+        """Put its axes in another order.
+
+        Parameters
+        ----------
+        *axes
+            Each axis once, by number or by name. By default they are reversed.
+        """
         return self._then(steps.transposed, axes[0] if len(axes) == 1 and np.ndim(axes[0]) else axes)
 
-    def split(self, axis: int | str, length: int, remainder: str = "error") -> "View":
-        """With two axes in place of one: groups of `length`, and the place in a group.
+    def split(self, axis: int | str, length: int, remainder: Literal["error", "drop"] = "error") -> "View":
+        """Make two axes of one: the groups of `length` elements, and the place in a group.
 
-        An incomplete last group is an error, unless remainder="drop".
+            result[…, g, i, …] = view[…, g·length + i, …]
+
+        Parameters
+        ----------
+        axis
+            The axis, by number or by name.
+        length
+            The number of elements in a group.
+        remainder
+            An incomplete last group is refused with "error", and left out with "drop".
+
+        Examples
+        --------
+        >>> import dcgemm, numpy as np
+        >>> np.asarray(dcgemm.open(np.arange(5)).split(0, 2, remainder="drop")).tolist()
+        [[0, 1], [2, 3]]
         """
         return self._then(steps.split, axis, length, remainder)
 
     def scale(self, weights: OperandLike) -> "View":
-        """Times gains, weights or a mask: any operand that broadcasts to it. A zero also removes NaN."""
+        """Multiply each element by a weight. A weight of zero also removes NaN.
+
+        Parameters
+        ----------
+        weights
+            Gains, weights or a mask: any dense operand that broadcasts to the view.
+
+        Examples
+        --------
+        >>> import dcgemm, numpy as np
+        >>> flags = dcgemm.open([False, True])
+        >>> np.asarray(dcgemm.open([3, np.nan]).scale(~flags))
+        array([3., 0.])
+        """
         return self._then(steps.scaled, anchored(weights))
 
     def __invert__(self) -> "View":
-        """True where it is zero or false, so that `v.scale(~flags)` leaves out what is flagged."""
+        """Give true where it is zero or false, so that `v.scale(~flags)` leaves out what is flagged."""
         return self._then(steps.inverted)
 
     def fingerprint(self) -> str | None:
-        """Changes when its values do, as far as a resume would notice. None if there is no way to tell."""
+        """Give text that changes with its values, as far as a resume would notice, or None if nothing can."""
         operand = self._opened(Opener("x", Options()))
         return operand.identify(operand.stored.fingerprint())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        """Reads all of it, in this process."""
+        """Read all of it, in this process."""
         if copy is False:
             raise InputValueError("a view holds no values, so it cannot give them without a copy")
         operand, values = self._seen, np.empty(self.shape, self.dtype)

@@ -9,18 +9,38 @@ _NAMED = 3
 
 @dataclass(frozen=True)
 class Verdict:
-    """`error` and `floor` are fractions of an element's Σ|a||b|. docs/verification.md defines them."""
+    """What `verify` found. It is true if the result passed.
+
+    Attributes
+    ----------
+    ok
+        Whether the result is right to within rounding.
+    error
+        The largest error that the probes saw, as a fraction of an element's Σ|a||b|. It is infinite if NaN
+        or infinity is out of place, or if a value that must be zero is not.
+    floor
+        The largest lone error outside the bad blocks that could have gone unseen, as the same fraction.
+    bad_blocks
+        The parts that are wrong. Each is a tuple of slices that indexes the result.
+
+    Examples
+    --------
+    >>> import dcgemm
+    >>> verdict = dcgemm.verify([[2.0]], [[3.0]], [[7.0]])
+    >>> bool(verdict), verdict.bad_blocks
+    (False, ((slice(0, 1, None), slice(0, 1, None)),))
+    """
 
     ok: bool
-    error: float  # the largest that the probes saw; infinite if it has no such size
-    floor: float  # outside the bad blocks, the largest lone error that could have gone unseen
-    bad_blocks: tuple[tuple[slice, ...], ...]  # each indexes the result
+    error: float
+    floor: float
+    bad_blocks: tuple[tuple[slice, ...], ...]
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON: a block is a [start, stop] for each axis, and infinity is None."""
+        """Give it as JSON, in which a block is a [start, stop] for each axis, and infinity is None."""
         error, floor = (value if math.isfinite(value) else None for value in (self.error, self.floor))
         blocks = [[[span.start, span.stop] for span in block] for block in self.bad_blocks]
         return {"ok": self.ok, "error": error, "floor": floor, "bad_blocks": blocks}
