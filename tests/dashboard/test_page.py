@@ -18,7 +18,7 @@ from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from dcgemm.dashboard.page import render
-from dcgemm.dashboard.publishing import Publisher
+from dcgemm.dashboard.publishing import SchedulerPublisher
 from dcgemm.dashboard.serving import MOST_JOBS
 from dcgemm.runtime.dask.health import WorkerHealth
 from tests.browser import chromium, visiting
@@ -155,7 +155,7 @@ def test_two_jobs_show_at_once_and_one_whose_client_is_killed_is_lost(dask, brow
 
 def test_a_frozen_scheduler_holds_up_no_update_and_its_list_is_bounded(dask, job, out):
     job.gemm(out, client=dask.client)
-    publisher, example = Publisher(WorkerHealth(dask.client)), jobs(dask)[0]
+    publisher, example = SchedulerPublisher(WorkerHealth(dask.client)), jobs(dask)[0]
     publisher.close(example | {"id": "long", "state": "running"})
     dask.scheduler.suspend()
     try:
