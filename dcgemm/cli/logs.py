@@ -9,7 +9,17 @@ from tqdm import tqdm
 
 
 class _AboveTheBar(logging.Handler):
+    """A command may run several jobs, but tells of their page once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._told_of_page = ""
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "dcgemm.page":
+            if record.getMessage() == self._told_of_page:
+                return
+            self._told_of_page = record.getMessage()
         with contextlib.suppress(OSError):  # a closed pipe is no reason to stop a job
             tqdm.write(self.format(record), sys.stderr)
 

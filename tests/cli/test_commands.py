@@ -179,6 +179,11 @@ def test_plan_sizes_a_cluster(run):
     assert plan["flops"] / 128 / 100e9 < faster["seconds"] < plan["seconds"]
 
 
+def test_the_demo_prints_the_pages_address_once(run, monkeypatch):
+    monkeypatch.setattr("dcgemm.dashboard.monitor._BRIEF", 0)
+    assert run("demo --size 70")[2].count("watch it at") == 1
+
+
 def test_the_demo_checks_its_result(run, monkeypatch):
     status, out, _ = run("demo --size 700")
     assert status == 0
