@@ -1,4 +1,4 @@
-"""The GPU suites. docs/gpu.md gives the method."""
+"""The GPU suites. docs/performance.md gives the method."""
 
 import contextlib
 import shutil

@@ -1,4 +1,4 @@
-"""16 polynomials of 32 terms, beside Horner's rule. docs/series.md gives the method."""
+"""16 polynomials of 32 terms, beside Horner's rule. docs/performance.md gives the method."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor

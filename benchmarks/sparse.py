@@ -1,4 +1,4 @@
-"""CSR transposition and sparse × dense, beside SciPy and cuSPARSE. docs/sparse.md gives the method."""
+"""CSR transposition and sparse × dense, beside SciPy and cuSPARSE. docs/performance.md gives the method."""
 
 import shutil
 from collections.abc import Iterator

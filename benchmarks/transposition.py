@@ -1,4 +1,4 @@
-"""Dense transposition, Zarr to Zarr. docs/transpose.md gives the method."""
+"""Dense transposition, Zarr to Zarr. docs/performance.md gives the method."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
