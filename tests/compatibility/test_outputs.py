@@ -13,6 +13,8 @@ from . import archive, operations, workflows  # noqa: F401 (they register their 
 from .cases import OPERATIONS, WORKFLOWS, printed
 
 CASES = OPERATIONS | WORKFLOWS
+# The release's `image` made these steps. A map reads the inputs where they lie, so none is left to do.
+COPIES_OF_INPUTS = "work/visibilities", "work/gains", "work/weights_0"
 
 
 def each(cases, finished):
@@ -103,7 +105,8 @@ def test_a_finished_workflow_is_recognised(case, root, state):
 def test_an_unfinished_workflow_resumes(case, root, state):
     outcome = resumed(case, root, state)
     for name, released in state["reports"].items():
-        assert_as_much_resumed(outcome.reports[name], released)
+        if name not in COPIES_OF_INPUTS:
+            assert_as_much_resumed(outcome.reports[name], released)
     assert_same_outcome(outcome, state)
     assert repeated(case, root).reports == {}
 

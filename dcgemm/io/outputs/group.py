@@ -205,6 +205,12 @@ class Member:
     def is_whole(self) -> bool:
         return self.group.declared and self.group.holds(self.name)
 
+    @property
+    def counted(self) -> int:
+        """The chunks that it has stored without a journal, if the group's record counts them."""
+        progress = self.group.steps.get(self.name)
+        return progress if self.group.declared and type(progress) is int else 0
+
     def restricted(self, options: Options) -> Options:
         """Leave `overwrite` only for an array that the job did not write. The group decides on its own."""
         return replace(options, overwrite=options.overwrite and self.name not in self.group.steps)

@@ -6,6 +6,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from dcgemm.core.layout import Layout
 from dcgemm.core.limits import check_units
@@ -19,6 +20,7 @@ from dcgemm.io.checkpoint.marker import Marker, read_marker
 from dcgemm.io.checkpoint.provenance import FORMAT, difference, record_in
 from dcgemm.io.formats.planned import PlannedSource
 from dcgemm.io.opening import find_array
+from dcgemm.io.outputs.counted import journal_counted_chunks
 from dcgemm.io.outputs.group import Member
 from dcgemm.io.outputs.protocol import Contents, Leasing, Run
 from dcgemm.io.outputs.run import JournalledRun, remove_journals, tidy
@@ -67,6 +69,11 @@ class StoredOutput(ABC):
         if member and member.is_stale:
             self._in_place_of_old = True
             return None
+        if member and member.counted and not self.options.dry_run and not read_marker(self.location):
+            lease, format_of = leasing(member.group.location).lease, partial(self._format, contents)
+            with storage_errors(f"out: opening {self.location}"):
+                call = self._call(contents)
+                journal_counted_chunks(lease.within(member.name), member.counted, contents, call, format_of)
         try:
             return self._check(contents, leasing)
         except OutputExistsError:
