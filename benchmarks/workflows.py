@@ -12,7 +12,7 @@ from benchmarks.harness import Bench, heading, row
 from benchmarks.peers import store
 from dcgemm.workflows import beamform, correlate, simulation
 from dcgemm.workflows.geometry import SPEED_OF_LIGHT, toward
-from dcgemm.workflows.job import Job
+from dcgemm.workflows.workflow import Workflow
 
 _BYTES, _MEMORY, _BEAMS, _LOADING = 4 << 30, "512MiB", 64, 1e-3
 
@@ -22,7 +22,7 @@ def workflows(bench: Bench) -> None:
     out, length = str(bench.folder / "out"), max(4096 // bench.shrink, 128)
     size = max(_BYTES // bench.shrink**3 // (length << 13), 1) * (length << 13)  # a sample takes 8 KiB
     made, first, width, positions = simulation.jammed_target(
-        Job("beamform", bench.folder / "made", None, {}), size
+        Workflow("beamform", bench.folder / "made", None, {}), size
     )
     (bench.folder / "a").symlink_to(voltages := str(made.store.root / made.path))  # for the harness to warm
     os.sync()
