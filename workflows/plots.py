@@ -42,7 +42,7 @@ def correlate(
     phases = np.where(fringes == 0, np.nan, np.angle(fringes, deg=True)).T
     shown = panels[1].imshow(phases, cmap="twilight", vmin=-180, vmax=180, extent=(*band, *edges), **_MAP)
     figure.colorbar(shown, label="degrees", ticks=[-180, -90, 0, 90, 180])
-    panels[1].set(title=f"Stage against antenna {reference}", xlabel=label, ylabel="antenna")
+    panels[1].set(title=f"Phase against antenna {reference}", xlabel=label, ylabel="antenna")
 
     if delays is not None:
         if simulated is not None:

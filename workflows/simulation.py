@@ -24,6 +24,7 @@ SOURCES = [
 ]
 MODES = 4
 
+_SEEDED_BYTES = 64 << 10  # which stay in the cache while they are made
 _ANTENNAS = _CHANNELS = 64
 _FIRST, _WIDTH = 1.4e9, 100e3
 _FREQUENCIES = _FIRST + _WIDTH * np.arange(_CHANNELS)
@@ -122,25 +123,15 @@ def _voltages(workflow: Workflow, size: Any, positions: Array, sources: Sequence
     responses = [(level * _response(s, positions, _FREQUENCIES)).astype(np.complex64) for s, level in sources]
 
     def samples(random: np.random.Generator, count: int) -> Array:
-        pairs = np.empty((count, _ANTENNAS, _CHANNELS, 2), np.int8)
-        for part in np.array_split(pairs, -(-count // 8)):  # which stays in the cache
-            # The receivers' noise is uniform in ±4, since random bytes are ten times as quick as Gaussians.
-            noise = random.bit_generator.random_raw(part.size // 8).view(np.int8).reshape(part.shape)
-            total = (noise + np.float32(0.5)) / np.float32(32)
-            for response in responses:
-                total.view(np.complex64)[..., 0] += _gaussian(random, (len(part), 1, _CHANNELS)) * response
-            part[...] = np.rint(total, out=total).clip(-127, 127, out=total)
-        return pairs
+        # The receivers' noise is uniform in ±4, since random bytes are ten times as quick as Gaussians.
+        noise = random.bit_generator.random_raw(count * _ANTENNAS * _CHANNELS // 4).view(np.int8)
+        total = (noise.reshape(count, *sizes.values()) + np.float32(0.5)) / np.float32(32)
+        for response in responses:
+            total.view(np.complex64)[..., 0] += _gaussian(random, (count, 1, _CHANNELS)) * response
+        return np.asarray(np.rint(total, out=total).clip(-127, 127, out=total), np.int8)
 
-    return _store(
-        workflow,
-        size,
-        64 << 20,
-        "time",
-        {"antenna": _ANTENNAS, "channel": _CHANNELS, "part": 2},
-        np.int8,
-        samples,
-    )
+    sizes = {"antenna": _ANTENNAS, "channel": _CHANNELS, "part": 2}
+    return _store(workflow, size, 64 << 20, "time", sizes, np.int8, samples)
 
 
 def _store(
@@ -166,12 +157,16 @@ def _store(
         f"simulate {workflow.name}", f"{workflow.path.removesuffix('.zarr')}-input.zarr", None, shared
     )
 
-    def chunk_of(numbers: Array) -> Array:
-        return make(np.random.default_rng(int(numbers[0])), len(numbers))
+    def items_of(numbers: Array) -> Array:
+        """Each run of `seeded` items has its own seed, so that the budget does not change them."""
+        start, seeded = int(numbers[0]), max(1, _SEEDED_BYTES // item_bytes)
+        seeds = range(start - start % seeded, start + len(numbers), seeded)
+        made = np.concatenate([make(np.random.default_rng(seed), seeded) for seed in seeds])
+        return made[start % seeded :][: len(numbers)]
 
     def compute(steps: Steps) -> None:
         numbers = Named(dcgemm.generated(np.float64, count, float, key="numbers"), (axis,))
-        steps.map("data", chunk_of, {numbers: ()}, sizes, dtype, list(inner), chunks=chunks)
+        steps.map("data", items_of, {numbers: ()}, sizes, dtype, list(inner), chunks=chunks)
 
     maker.carry_out(compute, simulate=count)
     return maker.outcome["data"]

@@ -121,7 +121,8 @@ class Mapped:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class BlockwisePlan(MapPlan):
-    unit: Shape  # along the leading axes: what the function is called for
+    piece: Shape  # along the leading axes: what the function is called for
+    unit: Shape  # what is written at once
     gathered: Shape  # what is read at once, so that no operand's chunks are decoded many times
     task: Shape
 
@@ -151,13 +152,15 @@ class Blockwise(Operation[BlockwisePlan]):
         chunks = (*nested_chunks(mapped.leading, largest.unit[:count], items), *(max(n, 1) for n in core))
         out = self.output.layout(contents, chunks)
         unit = out.unit[:count]
+        piece = leading(tuple(map(min, unit, mapped.leading)), items)  # the caller's chunks may be larger
+        result = math.prod(map(min, unit, mapped.leading)) * math.prod(core) * contents.dtype.itemsize
 
         def scratch(box: Shape) -> int:
             read = sum(
                 math.prod(map(min, box, x.shape)) * math.prod(x.shape[count:]) * x.itemsize for x in layouts
             )
-            buffers = mapped.reader_bytes + read + out.scratch
-            return buffers + buffers // 16 + _COPIES * item * math.prod(map(min, unit, mapped.leading))
+            buffers = mapped.reader_bytes + read + out.scratch + result
+            return buffers + buffers // 16 + _COPIES * item * math.prod(piece)
 
         if (least := peak_memory(1, scratch(unit))) > resources.memory:
             cause = f"the function may take {_COPIES} arrays of {format_bytes(item)}"
@@ -186,6 +189,7 @@ class Blockwise(Operation[BlockwisePlan]):
             bytes_read=sum(math.prod(layout.shape) * layout.itemsize for layout in layouts),
             bytes_written=math.prod(contents.shape) * contents.dtype.itemsize,
             block=(*task, *chunks[count:]),
+            piece=piece,
             unit=unit,
             gathered=tuple(gathered),
             task=task,
@@ -205,7 +209,7 @@ class Blockwise(Operation[BlockwisePlan]):
         every = partial(cells, whole(self.mapped.leading), plan.task)
         finished = sum(not left(task) for task in every()) if kept else 0
         executor.emit(Resumed(finished / (plan.blocks or 1), 0, dict.fromkeys(kept, (range(1),))))
-        store = partial(_store, self.mapped, run.sink, plan)
+        store = partial(_store, self.mapped, self.contents.dtype, run.sink, plan)
         executor.map(
             MapTasks(
                 "map", store, filter(None, map(left, every())), [*self.mapped.sources, run.sink], plan.scratch
@@ -215,23 +219,30 @@ class Blockwise(Operation[BlockwisePlan]):
 
 
 def _store(
-    mapped: Mapped, sink: Sink, plan: BlockwisePlan, item: tuple[Region, Set[Region]], context: IOContext
+    mapped: Mapped,
+    dtype: DType,
+    sink: Sink,
+    plan: BlockwisePlan,
+    item: tuple[Region, Set[Region]],
+    context: IOContext,
 ) -> None:
     (task, done), core = item, plan.shape[len(plan.task) :]
     for gathered in cells(task, plan.gathered):
         boxes = [box for box in cells(gathered, plan.unit) if box not in done]
         arrays = mapped.read(gathered, context) if boxes else []
         for box in boxes:
-            context.check_cancelled()
-            # Copies, so that the function may change its arguments.
-            parts = [x[index(unbroadcast(within(box, gathered), x.shape[: len(box)]))].copy() for x in arrays]
-            values, region = mapped.apply(parts), (*box, *whole(core))
-            for unit, target in sink.filling(region, None, context):
-                if values.shape[len(box) :] != core or not np.can_cast(
-                    values.dtype, target.dtype, "same_kind"
-                ):
+            region = (*box, *whole(core))
+            result = context.buffer("result", shape_of(region), dtype)
+            for piece in cells(box, plan.piece):
+                context.check_cancelled()
+                # Copies, so that the function may change its arguments.
+                at = within(piece, gathered)
+                values = mapped.apply([x[index(unbroadcast(at, x.shape[: len(at)]))].copy() for x in arrays])
+                if values.shape[len(box) :] != core or not np.can_cast(values.dtype, dtype, "same_kind"):
                     raise InputValueError(
                         f"the function of a map gave {values.dtype} of shape {values.shape} for a block of "
-                        f"{target.dtype} of shape {shape_of(region)}"
+                        f"{dtype} of shape {(*shape_of(piece), *core)}"
                     )
-                target[...] = np.broadcast_to(values, shape_of(region))[index(within(unit, region))]
+                result[index(within(piece, box))] = values
+            for unit, target in sink.filling(region, None, context):
+                target[...] = result[index(within(unit, region))]
