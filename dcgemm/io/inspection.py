@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from typing import Any
 
 import zarr
@@ -14,18 +13,18 @@ from dcgemm.io.checkpoint.keeper import owner
 from dcgemm.io.checkpoint.marker import Marker, read_marker
 from dcgemm.io.checkpoint.provenance import record_in
 from dcgemm.io.formats.csr import is_sparse, open_group
-from dcgemm.io.opening import find_array, open_path
-from dcgemm.io.storage.location import Location, is_url, local_path
+from dcgemm.io.opening import find_array, locate_input, open_path
+from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.metadata import array_from_document, codecs_of, stored_attributes, stored_unit
 from dcgemm.io.zarr.source import ZarrSource
 
 
 def describe(path: str, options: Options) -> dict[str, Any]:
-    if not is_url(path) and os.path.isfile(local_path(path)):
+    location = locate_input("the array", path, options)
+    if location.folder and location.folder.is_file():
         source, file = open_path("the array", path, options)
         return _basics(file, "npy", source.layout.shape, source.dtype)
-    location = Location.parse(path, options.storage_options)
     with storage_errors(f"opening {location}"):
         marker, writer, record = None, None, record_in(stored_attributes(location))
         with contextlib.suppress(PermissionError):  # what S3 says of absent keys, to those who may not list

@@ -11,10 +11,20 @@ from dcgemm.io.checkpoint.marker import MARKER
 from dcgemm.io.checkpoint.provenance import record_in
 from dcgemm.io.formats.binary import open_npy
 from dcgemm.io.source import Source
-from dcgemm.io.storage.location import Location, is_url, local_path
+from dcgemm.io.storage.kinds import locate_in_zip
+from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.groups import members, node_type
-from dcgemm.io.zarr.metadata import Json, check_current, stored_array, stored_attributes
+from dcgemm.io.zarr.keys import check_chunk_keys
+from dcgemm.io.zarr.metadata import (
+    Json,
+    check_codecs,
+    check_current,
+    is_packed,
+    metadata_document,
+    stored_array,
+    stored_attributes,
+)
 from dcgemm.io.zarr.source import ZarrSource
 
 ZarrArray = zarr.Array
@@ -23,7 +33,8 @@ ZarrGroup = zarr.Group
 
 def open_path(name: str, path: str, options: Options, out: Location | None = None) -> tuple[Source, str]:
     """A source, and where it is. It may be unfinished only if it is `out`, which then has the last word."""
-    if not is_url(path) and os.path.isfile(file := local_path(path)):
+    location = locate_input(name, path, options)
+    if location.folder and os.path.isfile(file := location.url):
         with storage_errors(f"{name}: opening {file}"):
             if not is_npy(file):
                 raise InputValueError(
@@ -31,9 +42,15 @@ def open_path(name: str, path: str, options: Options, out: Location | None = Non
                     "`dcgemm convert` turns raw binary into Zarr"
                 )
             return open_npy(name, file), file
-    location = Location.parse(path, options.storage_options)
     array = find_array(name, location)
     return _source(name, array, location, dict(array.attrs), options, out), location.place
+
+
+def locate_input(name: str, path: str, options: Options) -> Location:
+    """Find the place that a path or URL names, which may be a zipped Zarr store or lie inside one."""
+    location = Location.parse(path, options.storage_options)
+    with storage_errors(f"{name}: opening {location}"):
+        return (location.folder and locate_in_zip(location.folder)) or location
 
 
 def is_npy(path: str) -> bool:
@@ -45,6 +62,7 @@ def open_zarr(name: str, array: "zarr.Array[Any]", options: Options, out: Locati
     location = Location.of(array)
     check_current(name, array, location)
     with storage_errors(f"{name}: opening {location}"):
+        check_chunk_keys(name, array, location)
         return _source(name, array, location, stored_attributes(location), options, out)
 
 
@@ -58,7 +76,7 @@ def _source(
 ) -> ZarrSource:
     if is_unfinished(attributes) and str(location) != str(out):
         raise _never_finished(name, location)
-    if attributes.get("scale_factor", 1) != 1 or attributes.get("add_offset", 0) != 0:
+    if is_packed(attributes):
         raise InputValueError(
             f"{name}: {location} has a scale_factor or add_offset, so its stored numbers are not its values. "
             "Open it with xarray, and pass that"
@@ -79,10 +97,13 @@ def location_behind(wrapper: Any) -> Location | None:
     return Location.of(wrapper) if isinstance(wrapper, zarr.Array) else None
 
 
-def refuse_unfinished(name: str, location: Location) -> None:
+def check_origin(name: str, location: Location) -> None:
+    """Raise if the array from which a lazy operand reads is unfinished, or would be misread."""
     with storage_errors(f"{name}: opening {location}"):
         if is_unfinished(stored_attributes(location)):
             raise _never_finished(name, location)
+        if (array := stored_array(name, location)) is not None:
+            check_chunk_keys(name, array, location)
 
 
 def is_unfinished(attributes: Json) -> bool:
@@ -92,6 +113,8 @@ def is_unfinished(attributes: Json) -> bool:
 def find_array(name: str, location: Location) -> "zarr.Array[Any]":
     with storage_errors(f"{name}: opening {location}"):
         if (array := stored_array(name, location)) is not None:
+            check_codecs(name, location, metadata_document(array))
+            check_chunk_keys(name, array, location)
             return array
         if node_type(location) == "group":
             arrays = [key for key, known in members(location).items() if known.get("node_type") == "array"]
@@ -100,4 +123,7 @@ def find_array(name: str, location: Location) -> "zarr.Array[Any]":
             )
         if location.exists(MARKER):
             raise _never_finished(name, location)
-        raise InputNotFoundError(f"{name}: there is no Zarr array or .npy file at {location}")
+        remedy = ". If that is a zip file, download it" * (
+            not location.folder and location.name.endswith(".zip")
+        )
+        raise InputNotFoundError(f"{name}: there is no Zarr array or .npy file at {location}{remedy}")

@@ -304,7 +304,8 @@ def test_a_scalar_or_empty_result_resumes_and_is_recognised(out, a, b):
         assert result.report.bytes_written == 0
 
 
-def test_a_conversion_resumes_unless_its_source_has_changed(tmp_path, out, capsys):
+def test_a_conversion_resumes_unless_its_source_has_changed(tmp_path, out, capsys, monkeypatch):
+    monkeypatch.setattr("dcgemm.algorithms.rechunk.passes.CLEAR_GAIN", np.inf)  # each chunk is a block
     np.save(source := tmp_path / "a.npy", A)
     command, written = ["convert", str(source), str(out), "--chunks", "2,5"], []
 

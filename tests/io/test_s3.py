@@ -11,8 +11,9 @@ import s3fs
 import xarray
 import zarr
 from distributed import get_task_stream
+from fsspec.implementations.dirfs import DirFileSystem
 from obstore.store import S3Store
-from zarr.storage import ObjectStore, WrapperStore
+from zarr.storage import FsspecStore, ObjectStore, WrapperStore
 
 import dcgemm
 from dcgemm.cli.main import main
@@ -140,12 +141,18 @@ def through_obstore(s3, url):
     return ObjectStore(S3Store(bucket, prefix=prefix, endpoint=s3.endpoint, region="us-east-1", **settings))
 
 
+def through_dirfs(s3, url):
+    bucket, _, name = url.rpartition("/")
+    files = s3fs.S3FileSystem(**s3.options, asynchronous=True)
+    return FsspecStore(DirFileSystem(bucket, files, asynchronous=True), path=name)
+
+
 SPELLINGS = {
     "s3a": lambda s3, url: url.replace("s3:", "s3a:") + "/",
     "simplecache": lambda s3, url: f"simplecache::{url}",
     "filecache": lambda s3, url: f"filecache::{url}",
     "blockcache": lambda s3, url: f"blockcache::{url}",
-    "dir": lambda s3, url: "dir://{2}::{0}".format(*url.rpartition("/")),
+    "dir": lambda s3, url: zarr.open_array(through_dirfs(s3, url)),
     "obstore": lambda s3, url: zarr.open_array(through_obstore(s3, url)),
     "wrapper": lambda s3, url: zarr.open_array(WrapperStore(s3.open(url).store)),
 }

@@ -3,17 +3,18 @@
 A record is a claim, written after what it describes. Nothing is believed until it has been read back.
 """
 
-import contextlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
 from dcgemm.core.arrays import Bytes
-from dcgemm.core.region import Region, Shape, cells, intersect, size_of
-from dcgemm.io.checkpoint.lease import RUN_FOLDER
+from dcgemm.core.region import Region, Shape, ceil_div, cells, intersect, size_of
+from dcgemm.io.checkpoint.lease import RUN_FOLDER, parse_document
 from dcgemm.io.checkpoint.provenance import FORMAT
 from dcgemm.io.sink import Partial
 from dcgemm.io.storage.location import Location
@@ -64,8 +65,10 @@ class Journal:
         """By write unit."""
         claims: dict[Region, set[Claim]] = defaultdict(set)
         for _, region, partial, checksums in self._records():
-            for unit, expected in zip(cells(region, grid), checksums, strict=False):
-                claims[unit].add((partial, expected))
+            counts = map(ceil_div, map(len, region), grid)
+            if len(region) == len(grid) and math.prod(counts) == len(checksums):
+                for unit, expected in zip(cells(region, grid), checksums, strict=False):
+                    claims[unit].add((partial, expected))
         return claims
 
     def records_touching(self, regions: Sequence[Region]) -> list[str]:
@@ -80,10 +83,9 @@ class Journal:
         with storage_errors(f"out: reading the journal of {self.location}"):
             keys = [f"{folder}/{name}" for name in self.location.child(folder).list_keys()]
             for key, text in zip(keys, self.location.get_many(keys), strict=True):
-                with contextlib.suppress(ValueError, KeyError, TypeError):  # torn, so its work is done again
-                    record = json.loads(text or "")
-                    region = tuple(range(*span) for span in record["region"])
-                    yield key, region, record["depth"] and range(*record["depth"]), record["checksums"]
+                # The work of one that is torn, or is not what its name says, is done again.
+                if (record := _parse(text or b"")) and key == self.record_key(*record[:2]):
+                    yield key, *record
 
 
 def covering(claims: Iterable[Claim], holds: Callable[[Claim], bool]) -> tuple[Partial, ...]:
@@ -97,6 +99,24 @@ def covering(claims: Iterable[Claim], holds: Callable[[Claim], bool]) -> tuple[P
             chosen.append(partial)
             reached = partial.stop
     return tuple(chosen)
+
+
+def _parse(text: bytes) -> tuple[Region, Partial, list[str]] | None:
+    def span(ends: Any) -> range:
+        start, stop = ends
+        if not 0 <= start < stop < 2**63:
+            raise ValueError
+        return range(start, stop)
+
+    record = parse_document(text)
+    try:
+        region, partial = (
+            tuple(map(span, record["region"])),
+            span(record["depth"]) if record["depth"] else None,
+        )
+        return region, partial, list(map(str, record["checksums"]))
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _name(region: Region, partial: Partial) -> str:

@@ -1,7 +1,8 @@
 """The marker that lies with an output while it is unfinished. See docs/formats.md."""
 
 import re
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields
+from typing import get_origin, get_type_hints
 
 from dcgemm.errors import OutputExistsError
 from dcgemm.io.checkpoint.lease import RUN_FOLDER, Lease, parse_document
@@ -39,6 +40,9 @@ def read_marker(location: Location) -> Marker | None:
             "of dcgemm does not know. Finish it with a newer one"
         )
     known = {field.name: document.get(field.name, field.default) for field in fields(Marker)}
-    if MISSING in known.values() or not re.fullmatch("[0-9a-f]+", str(document["run"])):
+    is_typed = all(
+        isinstance(known[name], get_origin(kind) or kind) for name, kind in get_type_hints(Marker).items()
+    )
+    if not is_typed or not re.fullmatch("[0-9a-f]+", document["run"]):
         return Marker("", {}, {}, 0)  # torn by a power cut, but it still marks an unfinished output
     return Marker(**known)

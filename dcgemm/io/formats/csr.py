@@ -19,7 +19,7 @@ from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
 from dcgemm.io.formats.array import ArraySource
-from dcgemm.io.opening import find_array
+from dcgemm.io.opening import find_array, locate_input
 from dcgemm.io.source import Source
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
@@ -90,7 +90,7 @@ class Csr:
 
 def is_sparse(name: str, given: Any, options: Options) -> bool:
     """In any of SciPy's or AnnData's formats."""
-    if location := _location(given, options):
+    if location := _location(name, given, options):
         with storage_errors(f"{name}: opening {location}"):
             return stored_attributes(location).get("encoding-type") in ("csr_matrix", "csc_matrix")
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(given)
@@ -98,7 +98,7 @@ def is_sparse(name: str, given: Any, options: Options) -> bool:
 
 def open_csr(name: str, given: Any, options: Options) -> Csr:
     """Of what `is_sparse`. The indices themselves are checked as they are read."""
-    if location := _location(given, options):
+    if location := _location(name, given, options):
         return open_group(name, location, options)
     if given.format != "csr":
         raise InputTypeError(f"{name} is sparse in the {given.format} format. Pass {name}.tocsr()")
@@ -127,9 +127,9 @@ def scipy_module(name: str, purpose: str) -> Any:
         raise InputValueError(f'{purpose} needs SciPy. Install "dcgemm[scipy]"') from None
 
 
-def _location(given: Any, options: Options) -> Location | None:
+def _location(name: str, given: Any, options: Options) -> Location | None:
     if isinstance(given, str | os.PathLike):
-        return Location.parse(os.fspath(given), options.storage_options)
+        return locate_input(name, os.fspath(given), options)
     return Location.of(given) if isinstance(given, zarr.Group) else None
 
 

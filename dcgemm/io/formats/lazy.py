@@ -14,7 +14,7 @@ from dcgemm.core.options import Options
 from dcgemm.core.region import Region
 from dcgemm.errors import InputValueError, OverBudgetError
 from dcgemm.io.context import IOContext
-from dcgemm.io.opening import location_behind, refuse_unfinished
+from dcgemm.io.opening import check_origin, location_behind
 from dcgemm.io.storage.location import Location
 from dcgemm.io.zarr.scratch import describe_scratch, scratch_location
 from dcgemm.io.zarr.source import ZarrSource
@@ -47,7 +47,7 @@ class DaskSource:
             array, describe_scratch(name, scratch_location(out, options), array.shape, array.dtype, chunks)
         )
         for origin in source.origins:
-            refuse_unfinished(name, origin)
+            check_origin(name, origin)
         return source
 
     def __reduce__(self) -> tuple[Any, ...]:

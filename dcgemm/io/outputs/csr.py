@@ -11,7 +11,6 @@ import zarr
 
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.layout import Layout
-from dcgemm.core.limits import check_units
 from dcgemm.core.options import Options
 from dcgemm.core.region import Region, Shape, index, within
 from dcgemm.errors import InputTypeError, InputValueError
@@ -116,10 +115,10 @@ class NewCsr(NewArray):
 
     def layout(self, contents: Contents, chunks: Shape) -> Layout:
         """Of the member that takes most to write. All have units of one length."""
-        layouts = [member.layout for member in self._members(chunks)]
-        for layout in layouts:
-            check_units("out", layout)
-        return max(layouts, key=lambda layout: layout.scratch)
+        members = self._members(chunks)
+        for member in members:
+            member.check()
+        return max((member.layout for member in members), key=lambda layout: layout.scratch)
 
     def sinks(self, run: Run, mapper: Mapper) -> tuple[Members[Sink], Members[set[Region]]]:
         """And the units of each that earlier runs have stored."""

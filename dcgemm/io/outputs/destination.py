@@ -1,7 +1,9 @@
 """Turns the caller's `out` into an output, and keeps it clear of the operands."""
 
 import os
+import warnings
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 import zarr
@@ -16,6 +18,8 @@ from dcgemm.io.outputs.protocol import InMemory, Output
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 
+_OTHER_FORMATS = "bin cdf csv dat fits grib h5 hdf hdf5 mat ms mtx nc nc4 npz raw tif tiff txt uvh5 zip"
+
 
 def open_output(out: Any, options: Options) -> Output:
     if isinstance(out, Member):
@@ -25,7 +29,12 @@ def open_output(out: Any, options: Options) -> Output:
             raise InputValueError("out is an empty path")
         if os.fspath(out).endswith(".npy"):
             raise InputValueError(f"out ({out}) would be a Zarr folder, not a .npy file. Name it *.zarr")
-        return NewArray(Location.parse(os.fspath(out), options.storage_options), options)
+        location = Location.parse(os.fspath(out), options.storage_options)
+        if (suffix := PurePosixPath(location.name).suffix)[1:].lower() in _OTHER_FORMATS.split():
+            warnings.warn(
+                f"out ({location}) will be a Zarr folder, not a {suffix} file. Name it *.zarr", stacklevel=1
+            )
+        return NewArray(location, options)
     if out is not None and not isinstance(out, zarr.Array):
         raise InputTypeError(f"out must be a path, a URL or a zarr.Array, not {type(out).__name__}")
     _refuse_new_format(options, "it needs a path as out")

@@ -12,16 +12,18 @@ from dcgemm.core.options import Options
 from dcgemm.core.region import Shape
 from dcgemm.errors import InputTypeError, InputValueError, OutputExistsError
 from dcgemm.io.checkpoint.fingerprint import digest
-from dcgemm.io.checkpoint.lease import Lease
+from dcgemm.io.checkpoint.lease import Lease, read_document
 from dcgemm.io.checkpoint.marker import Marker
-from dcgemm.io.checkpoint.provenance import ATTRIBUTE, difference, parameters
+from dcgemm.io.checkpoint.provenance import ATTRIBUTE, FORMAT, difference, parameters
 from dcgemm.io.outputs.protocol import Contents, Leasing, Run
+from dcgemm.io.outputs.replacing import APPLIED
 from dcgemm.io.outputs.run import JournalledRun
-from dcgemm.io.outputs.stored import StoredOutput
+from dcgemm.io.outputs.stored import StoredOutput, refuse_packing
 from dcgemm.io.storage.kinds import Icechunk, is_cached
 from dcgemm.io.storage.location import Location
 from dcgemm.io.zarr.internals import set_handle_attribute
-from dcgemm.io.zarr.metadata import Json, check_current, relocated
+from dcgemm.io.zarr.keys import check_chunk_keys
+from dcgemm.io.zarr.metadata import Json, check_current, relocated, stored_attributes
 from dcgemm.io.zarr.units import UnitFormat
 
 
@@ -63,6 +65,8 @@ class ExistingArray(StoredOutput):
                 f"out: {self.location} is read-only or cannot replace chunks. Open it with mode='r+'"
             )
         check_current("out", array, self.location)
+        check_chunk_keys("out", array, self.location)
+        refuse_packing(self.location, stored_attributes(self.location))
         if array.shape != contents.shape:
             raise InputValueError(f"out has shape {array.shape}, but the result has shape {contents.shape}")
         rounds = stored.kind in "fc" and np.can_cast(contents.dtype, stored, "same_kind")
@@ -82,6 +86,9 @@ class ExistingArray(StoredOutput):
         return UnitFormat(relocated(self._array, self.location), self.location, contents.dtype)
 
     def _record(self, lease: Lease, record: Json) -> None:
+        if not record.get("unfinished") and ("applied" in record or self.location.exists(APPLIED)):
+            listed = {name: record.get(name, {}) for name in ("run", "result", "applied")}
+            lease.put_json(APPLIED, {"format": FORMAT, **listed}, durable=self.updating)
         v3 = self._array.metadata.zarr_format == 3
         key = "zarr.json" if v3 else ".zattrs"
         document = self.location.get_json(key) or {}
@@ -95,6 +102,7 @@ class UpdatedArray(ExistingArray):
 
     updating = True
     _other_update: str | None = None
+    _applied: Json  # the identity of each update that the array has had, by its run_id
 
     def held_bytes(self, contents: Contents) -> int:
         return 2 * super().held_bytes(contents)
@@ -111,15 +119,15 @@ class UpdatedArray(ExistingArray):
             )
 
     def _record(self, lease: Lease, record: Json) -> None:
-        applied = dict(self._seen[1].get("applied", {}))
+        applied = dict(self._applied)
         if "run_id" in record and not record.get("unfinished"):
             applied[record["run_id"]] = _identity(record)
         super()._record(lease, record | {"applied": applied} if applied else record)
 
     def _already_applied(self, record: Json, sealed: Marker | None, contents: Contents) -> bool:
-        run_id, applied = self.options.run_id, record.get("applied", {})
-        if run_id in applied:
-            same = bool(applied[run_id] == _identity(self._call(contents)))
+        run_id, self._applied = self.options.run_id, self._read_applied(record)
+        if run_id in self._applied:
+            same = bool(self._applied[run_id] == _identity(self._call(contents)))
             if not same and not self.options.overwrite:
                 raise OutputExistsError(
                     f"out: {self.location} has had an update with run_id={run_id!r}, but with other "
@@ -130,6 +138,27 @@ class UpdatedArray(ExistingArray):
         if same:
             self._check_verified(record if record.get("run_id") == run_id else None)
         return same
+
+    def _read_applied(self, record: Json) -> Json:
+        """Read the named updates from their own key, if the array has one.
+
+        The attribute lists them too. But Zarr writes an old copy of it back when any attribute is set
+        through an old handle, or through a group with consolidated metadata.
+        """
+        marker, listed = self._seen[0], read_document(self.location, APPLIED)
+        in_attribute, applied = record.get("applied", {}), listed.get("applied")
+        if listed.get("format") != FORMAT or not isinstance(applied, dict):
+            return dict(in_attribute)
+        if marker and marker.run == listed.get("run") != record.get("run"):  # it has yet to be sealed
+            applied.pop(marker.record.get("run_id"), None)
+        run_id = self.options.run_id
+        if (run_id in applied) != (run_id in in_attribute) and listed.get("result") != self._fingerprint():
+            raise OutputExistsError(
+                f"out: the attributes of {self.location} and its {APPLIED} disagree on whether it has had "
+                f"the update run_id={run_id!r}, and its chunks have changed. If the attributes are right, "
+                f"as in an array restored from a backup, remove {APPLIED}"
+            )
+        return applied
 
     def _resumes(self, marker: Marker, contents: Contents) -> bool:
         if not marker.updating:

@@ -22,7 +22,7 @@ from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.groups import (
     check_surroundings,
-    consolidate,
+    consolidated,
     enclosing_groups,
     ensure_groups,
     node_type,
@@ -67,7 +67,9 @@ class GroupOutput:
         """Compare what the place holds with this call, and raise if it must not be replaced."""
         self._head["call"], self.declared, self._seen = json.loads(json.dumps(call)), declared, self._look()
         earlier = job_record(self._seen)
-        self.steps = dict(earlier.get("steps", {}))
+        self.steps = {
+            name: state for name, state in earlier.get("steps", {}).items() if _NAME.fullmatch(name)
+        }
         cause = _difference(earlier.get("call", {}), self._head["call"])
         if cause and self.steps and not self.overwrite:
             raise OutputExistsError(
@@ -144,8 +146,7 @@ class GroupOutput:
             work = self.location.child(WORK)
             names = [] if work.folder and work.folder.is_symlink() else work.list_names()
             self.remove(lease, [*filter(_NAME.fullmatch, (f"{WORK}/{name}" for name in names)), WORK])
-            lease.check()
-            consolidate(self.location)
+            lease.put("zarr.json", consolidated(self.location))
             refresh_consolidated(enclosing_groups(self.location))
 
     def opened(self) -> zarr.Group:

@@ -14,7 +14,7 @@ from dcgemm.io.opening import find_array
 from dcgemm.io.outputs.protocol import Contents
 from dcgemm.io.outputs.replacing import delete_array, holds_array
 from dcgemm.io.outputs.run import JournalledRun
-from dcgemm.io.outputs.stored import StoredOutput
+from dcgemm.io.outputs.stored import StoredOutput, refuse_packing
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.coordinates import check_fits_group, encode_coordinates, write_coordinates
@@ -68,6 +68,7 @@ class NewArray(StoredOutput):
         refresh_consolidated(self._groups)
 
     def _check_fits(self, contents: Contents) -> None:
+        refuse_packing(self.location, self.options.attrs or {})
         check_surroundings(self.location)
         self._occupied = holds_array(self.location)
         for group in self._groups[:1]:

@@ -15,10 +15,10 @@ from dcgemm.io.storage.location import Location
 from dcgemm.io.zarr.groups import node_type
 from dcgemm.io.zarr.metadata import is_chunk_key, stored_array
 
-RECORD_COPY = "dcgemm.json"
-"""The key under which an updated array keeps a second copy of its `dcgemm` attribute."""
+APPLIED = "dcgemm.json"
+"""The key under which an array lists the named updates that it has had."""
 
-_METADATA = "zarr.json", ".zarray", ".zattrs", RECORD_COPY
+_METADATA = "zarr.json", ".zarray", ".zattrs", APPLIED
 _NEW_CHUNK = re.compile(r"c(/\d+)*")  # the new array would take these for its own
 _UNFINISHED_WRITE = re.compile(r"(c|\d+)([./]\d+)*\.[0-9a-f]{32}\.partial")  # of Zarr's
 

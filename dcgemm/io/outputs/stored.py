@@ -9,10 +9,9 @@ from dataclasses import replace
 from functools import partial
 
 from dcgemm.core.layout import Layout
-from dcgemm.core.limits import check_units
 from dcgemm.core.options import Options
 from dcgemm.core.region import Shape
-from dcgemm.errors import OutputExistsError
+from dcgemm.errors import InputValueError, OutputExistsError
 from dcgemm.io.checkpoint.fingerprint import array_fingerprint
 from dcgemm.io.checkpoint.keeper import LeaseKeeper
 from dcgemm.io.checkpoint.lease import LEASES, RUN_FOLDER
@@ -26,7 +25,7 @@ from dcgemm.io.outputs.protocol import Contents, Leasing, Run
 from dcgemm.io.outputs.run import JournalledRun, remove_journals, tidy
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
-from dcgemm.io.zarr.metadata import Json, metadata_document, stored_attributes
+from dcgemm.io.zarr.metadata import Json, is_packed, metadata_document, stored_attributes
 from dcgemm.io.zarr.source import ZarrSource
 from dcgemm.io.zarr.units import UnitFormat
 
@@ -90,9 +89,9 @@ class StoredOutput(ABC):
         return PlannedSource(source.dtype, source.layout)
 
     def layout(self, contents: Contents, chunks: Shape) -> Layout:
-        layout = self._format(contents, chunks).layout
-        check_units("out", layout)
-        return layout
+        units = self._format(contents, chunks)
+        units.check()
+        return units.layout
 
     @contextlib.contextmanager
     def writing(self, contents: Contents, chunks: Shape, leasing: Leasing) -> Iterator[Run]:
@@ -187,3 +186,12 @@ class StoredOutput(ABC):
                 raise self._overtaken()
             tidy(keeper.lease.within(name))
         return record
+
+
+def refuse_packing(location: Location, attributes: Json) -> None:
+    """Raise if readers would take the numbers in an output with these attributes for packed ones."""
+    if is_packed(attributes):
+        raise InputValueError(
+            f"out: with a scale_factor or add_offset, the numbers in {location} would be read as other "
+            "values. Write to an array without those attributes, and pack it with xarray"
+        )

@@ -31,7 +31,7 @@ class Folder(Location):
 
     store: LocalStore
 
-    fenced = transparent = sparse = True
+    fenced = transparent = True
 
     @functools.cached_property
     def url(self) -> str:

@@ -51,11 +51,13 @@ def locate(store: Store, path: str) -> Location:
 
 
 def locate_in_zip(path: Path) -> Location | None:
-    """Find the place that a path names in a zip file, if it is one or reaches into one."""
+    """Find the place that a path names in a zip file, if it is or reaches into a zipped Zarr store."""
     file = next((part for part in (path, *path.parents) if os.path.isfile(part)), None)
     if file is None or not zipfile.is_zipfile(file):
         return None
     root = _zip(str(file), "")
+    if not any(key.rpartition("/")[2] in ("zarr.json", ".zarray") for key in root.list_keys()):
+        return None
     names, parts = set(root.list_names()) - {"__MACOSX"}, path.relative_to(file).parts
     # Whoever zips a folder gets that folder inside the file, and not only its contents.
     if len(names) == 1 and names != set(parts[:1]) and root.child(*names).list_names():
@@ -135,7 +137,7 @@ class Zip(Location):
 
     store: ZipStore
 
-    transparent = sparse = True
+    transparent = True
 
     @property
     def resident(self) -> bool:
@@ -167,6 +169,16 @@ class Obstore(Location):
     def resident(self) -> bool:
         return type(self.store.store).__name__ == "MemoryStore"
 
+    def stamps(self, wanted: Callable[[str], bool]) -> Stamps | None:
+        async def listing() -> list[Any]:
+            return list(await self.store.store.list(self.path or None).collect_async())
+
+        try:
+            stamps = {each["path"].removeprefix(self.full("")): each["e_tag"] for each in request(listing())}
+        except OSError:  # it may not or cannot list, and its errors do not say which
+            return None
+        return [(key, stamps[key]) for key in filter(wanted, stamps)] if all(stamps.values()) else None
+
 
 @dataclass(frozen=True)
 class Icechunk(Location):
@@ -183,6 +195,11 @@ class Icechunk(Location):
     @property
     def resident(self) -> bool:
         return not self.store.session.read_only  # Icechunk refuses to pickle it
+
+    def stamps(self, wanted: Callable[[str], bool]) -> Stamps | None:
+        """A snapshot never changes, but the files that it refers to may."""
+        session = self.store.session
+        return None if session.has_uncommitted_changes or any(self.targets()) else [("", session.snapshot_id)]
 
     def targets(self) -> Iterator[str]:
         return (url.removeprefix("file://") for url in self.store.session.all_virtual_chunk_locations())

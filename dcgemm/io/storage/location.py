@@ -56,7 +56,6 @@ class Location:
 
     fenced: ClassVar[bool] = False  # a write through a fence fails once that is closed, however late it is
     transparent: ClassVar[bool] = False  # it shows no other store's keys, or else shows a new one at once
-    sparse: ClassVar[bool] = False  # a value may be far larger than the room that it takes
 
     @staticmethod
     def parse(path: str, storage_options: dict[str, Any] | None) -> "Location":

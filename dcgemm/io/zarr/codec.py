@@ -3,8 +3,13 @@
 Zarr's own pipeline copies each chunk twice more, in one thread for the whole process.
 """
 
+import bz2
+import lzma
 import math
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import fastcrc
 import numcodecs
@@ -20,7 +25,13 @@ from dcgemm.io.zarr.metadata import Json, array_from_document
 ABSENT = 2**64 - 1  # in a shard's index
 ZARR_COPIES = 6  # of a chunk, that Zarr's pipeline holds at once or leaves with the allocator
 _CANARY = 0x7F  # as a float's last byte it means 1e38 or more, so sound chunks seldom end in it
-_DECODE_IN_PLACE = ("zstd", "blosc")
+_DECODE_IN_PLACE = "zstd", "blosc", "lz4"
+# numcodecs would let these grow without limit, and a few bytes can stand for gigabytes.
+_STREAMS: dict[str, Callable[[Any], Any]] = {
+    "zlib": lambda _: zlib.decompressobj(),
+    "bz2": lambda _: bz2.BZ2Decompressor(),
+    "lzma": lambda codec: lzma.LZMADecompressor(codec.format, filters=codec.filters),
+}
 
 
 def checksum(data: Array) -> bytes:
@@ -68,7 +79,12 @@ class ChunkFormat:
         # Blosc trusts the length in its header, and would read past the end.
         if codec.codec_id == "blosc" and (data.size < 16 or data[12:16].view("<u4")[0] != data.size):
             raise ValueError("it is cut short")
-        if codec.codec_id not in _DECODE_IN_PLACE:
+        if codec.codec_id in _STREAMS:
+            decoded = (stream := _STREAMS[codec.codec_id](codec)).decompress(data.data, self.nbytes + 1)
+            if not stream.eof:
+                raise ValueError(f"it is cut short, or holds more than {self.nbytes:,} bytes")
+            return np.frombuffer(decoded, BYTE)
+        if codec.codec_id not in (*_DECODE_IN_PLACE, "gzip"):
             return np.frombuffer(codec.decode(data), BYTE)
         # numcodecs does not say how much it wrote, and the buffer still holds the last chunk.
         target = context.buffer("decoded", (self.nbytes,), BYTE)

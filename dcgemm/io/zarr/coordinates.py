@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.buffer import default_buffer_prototype
 
 from dcgemm.errors import InputValueError, OutputExistsError
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import retried
-from dcgemm.io.zarr.groups import node_type
+from dcgemm.io.zarr.groups import members, node_type
 
 Coordinates = Mapping[str, tuple[str, Any, Any]]
 """name → (axis, values, attributes)"""
@@ -25,27 +26,36 @@ def check_fits_group(
         raise OutputExistsError(f"out: {member!r} is also the name of a coordinate. Choose another name")
     if node_type(group) is None:
         return
-    with warnings.catch_warnings(action="ignore"):  # about files in the group that are not Zarr's
-        others = dict(zarr.open_group(group.store, mode="r", use_consolidated=False).arrays())
-    others.pop(member, None)
+    others = {name: known for name, known in members(group).items() if name != member}
     remedy = "Name the output's axes with dims, or choose another group"
-    for name, array in others.items():
-        for dim, length in zip(
-            getattr(array.metadata, "dimension_names", None) or (), array.shape, strict=False
+    for name, known in others.items():
+        dims, shape = known.get("dimension_names"), known.get("shape")
+        for dim, length in (
+            zip(dims, shape, strict=False) if isinstance(dims, list) and isinstance(shape, list) else ()
         ):
-            if sizes.get(dim, length) != length:
+            if isinstance(dim, str) and sizes.get(dim, length) != length:
                 raise OutputExistsError(
                     f"out: {name!r} in {group} has an axis {dim!r} of another length. {remedy}"
                 )
-    if shared := coordinates.keys() & others.keys():
-        import xarray  # the caller has it, or there would be no coordinates
+    for name, (axis, values, _) in coordinates.items():
+        is_taken = name in others or group.exists(f"{name}/zarr.json")
+        if is_taken and not _holds_coordinate(group, name, axis, values):
+            raise OutputExistsError(f"out: {group} already has a different {name!r}. {remedy}")
 
-        existing = xarray.open_zarr(group.store, consolidated=False, chunks=None, drop_variables=[member])
-        for name in shared:
-            if not existing[name].variable.equals(
-                xarray.Variable(coordinates[name][0], np.asarray(coordinates[name][1]))
-            ):
-                raise OutputExistsError(f"out: {group} already has a different {name!r}. {remedy}")
+
+def _holds_coordinate(group: Location, name: str, axis: str, values: Any) -> bool:
+    """Compare a copy of it that is alone in a group, since xarray fails on any member that is unreadable."""
+    import xarray  # the caller has it, or there would be no coordinates
+
+    keys = [f"{name}/{key}" for key in group.child(name).list_keys()]
+    copies = (default_buffer_prototype().buffer.from_bytes(data or b"") for data in group.get_many(keys))
+    alone = zarr.storage.MemoryStore(dict(zip(keys, copies, strict=True)))
+    zarr.create_group(alone, zarr_format=3)
+    try:
+        existing = xarray.open_zarr(alone, consolidated=False, chunks=None, zarr_format=3)[name]
+        return bool(existing.variable.equals(xarray.Variable(axis, np.asarray(values))))
+    except (ValueError, TypeError, LookupError):
+        return False
 
 
 def encode_coordinates(coordinates: Coordinates) -> dict[str, bytes]:

@@ -2,10 +2,13 @@
 
 import contextlib
 import itertools
+import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import zarr
+from zarr.buffer import default_buffer_prototype
+from zarr.storage import MemoryStore
 
 from dcgemm.errors import InputValueError, OutputExistsError
 from dcgemm.io.storage.deletion import OURS
@@ -79,11 +82,40 @@ def refresh_consolidated(groups: Sequence[Location]) -> None:
     """A group that lists its members in its own metadata would otherwise show the old ones."""
     for group in groups:
         if group.get_json("zarr.json").get("consolidated_metadata"):
-            consolidate(group)
+            group.set("zarr.json", consolidated(group))
 
 
-@retried
-def consolidate(group: Location) -> None:
-    """List a group's members in its own metadata, without which xarray warns."""
+def consolidated(group: Location) -> bytes:
+    """Make a group's metadata with a list of its members, without which xarray warns.
+
+    A member that Zarr cannot open here, as for want of a codec, keeps the entry that it had, if any.
+    """
+    document, nodes = group.get_json("zarr.json"), dict(_descendants(group))
+    earlier = (document.pop("consolidated_metadata", None) or {}).get("metadata", {})
+    opening = {f"{name}/zarr.json": node for name, node in nodes.items() if _opens(node)}
     with warnings.catch_warnings(action="ignore"):  # that consolidation is not in the v3 standard
-        zarr.consolidate_metadata(group.store, zarr_format=3)
+        zarr.consolidate_metadata(store := _holding(opening | {"zarr.json": document}), zarr_format=3)
+    listed = Location(store).get_json("zarr.json")["consolidated_metadata"]
+    listed["metadata"] |= {
+        name: earlier[name] for name in earlier if name in nodes.keys() - listed["metadata"]
+    }
+    return json.dumps(document | {"consolidated_metadata": listed}, indent=2).encode()
+
+
+def _descendants(group: Location, prefix: str = "") -> Iterator[tuple[str, Json]]:
+    for name, node in members(group).items():
+        yield prefix + name, node
+        if node.get("node_type") == "group":
+            yield from _descendants(group.child(name), f"{prefix}{name}/")
+
+
+def _opens(node: Json) -> bool:
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # Zarr raises many kinds
+        zarr.open(_holding({"zarr.json": node}), mode="r", zarr_format=3)
+        return bool(node["zarr_format"] == 3)
+    return False
+
+
+def _holding(documents: Json) -> MemoryStore:
+    buffer = default_buffer_prototype().buffer
+    return MemoryStore({key: buffer.from_bytes(json.dumps(each).encode()) for key, each in documents.items()})

@@ -1,12 +1,14 @@
 """Reads and makes Zarr metadata."""
 
+import contextlib
 import json
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numcodecs
 import numcodecs.errors
 import zarr
 import zarr.errors
@@ -16,14 +18,12 @@ from zarr.storage import MemoryStore, StorePath
 from dcgemm.core.arrays import DType
 from dcgemm.core.options import Options
 from dcgemm.core.region import Region, Shape, ceil_div, cell_index
-from dcgemm.errors import InputNotFoundError, InputValueError
+from dcgemm.errors import DcgemmError, InputNotFoundError, InputValueError
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr import internals
 
 Json = dict[str, Any]
-
-UNKNOWN_CODEC = zarr.errors.UnknownCodecError, numcodecs.errors.UnknownCodecError, ImportError
 
 _COMPRESSORS = {"zstd": ZstdCodec, "blosc": BloscCodec, "gzip": GzipCodec}
 _CHECKSUMS = "adler32", "bz2", "crc32", "crc32c", "fletcher32", "gzip", "jenkins_lookup3", "lzma", "zlib"
@@ -123,24 +123,37 @@ def stored_document(location: Location) -> Json | None:
 
 def stored_array(name: str, location: Location) -> "zarr.Array[Any] | None":
     """Open the array that is stored at a location. Return None if there is a group, or nothing."""
-    try:
+    with _parsing(name, location):
         document = stored_document(location)
         if document is None or document.get("node_type") == "group":
             return None
         if document.get("zarr_format") == 2:
             document.pop("node_type", None)
         return zarr.Array.from_dict(location.store_path, document)
-    except UNKNOWN_CODEC as error:
-        raise codec_not_installed(name, location, error) from None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+
+
+def check_codecs(name: str, location: Location, document: Json) -> None:
+    """Raise unless this process has each codec. Zarr looks for those of numcodecs only at the first chunk."""
+    with _parsing(name, location):
+        for codec in _all_codecs(codecs_of(document)):
+            package, _, own_name = codec.get("name", "").partition(".")
+            if package == "numcodecs":
+                numcodecs.get_codec({"id": own_name, **codec.get("configuration", {})})
+
+
+@contextlib.contextmanager
+def _parsing(name: str, location: Location) -> Iterator[None]:
+    try:
+        yield
+    except DcgemmError:
+        raise
+    except (zarr.errors.UnknownCodecError, numcodecs.errors.UnknownCodecError, ImportError) as error:
+        raise InputValueError(
+            f"{name}: {location} needs a codec that is not installed ({error}). Install the package that "
+            "provides it, here and on every worker"
+        ) from None
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise InputValueError(f"{name}: the metadata of {location} cannot be read: {error}") from None
-
-
-def codec_not_installed(name: str, location: Location, error: Exception) -> InputValueError:
-    return InputValueError(
-        f"{name}: {location} needs a codec that is not installed ({error}). Install the package that "
-        "provides it, here and on every worker"
-    )
 
 
 def array_from_document(document: Json, chunks: Json | None = None) -> "zarr.Array[Any]":
@@ -159,17 +172,20 @@ def metadata_document(array: "zarr.Array[Any]") -> Json:
 
 def has_checksums(document: Json) -> bool:
     """Whether a codec would notice a flipped bit. A shard's index has its own, which does not count."""
+    settings = (codec.get("configuration", codec) for codec in _all_codecs(codecs_of(document)))
+    return not codec_names(document).isdisjoint(_CHECKSUMS) or any(each.get("checksum") for each in settings)
 
-    def guards(codec: Json) -> bool:
-        name, settings = codec.get("name") or codec["id"], codec.get("configuration", codec)
-        inner = settings.get("codecs", ())
-        return (
-            name.removeprefix("numcodecs.") in _CHECKSUMS
-            or settings.get("checksum")
-            or any(map(guards, inner))
-        )
 
-    return any(map(guards, codecs_of(document)))
+def codec_names(document: Json) -> set[str]:
+    """Name the codecs that a chunk passes through, in a shard as well."""
+    codecs = _all_codecs(codecs_of(document))
+    return {(codec.get("name") or codec["id"]).removeprefix("numcodecs.") for codec in codecs}
+
+
+def _all_codecs(codecs: Sequence[Json]) -> Iterator[Json]:
+    for codec in codecs:
+        yield codec
+        yield from _all_codecs(codec.get("configuration", {}).get("codecs", ()))
 
 
 def codecs_of(document: Json) -> list[Json]:
@@ -186,6 +202,11 @@ def stored_attributes(location: Location) -> Json:
     return attributes if isinstance(attributes, dict) else {}
 
 
+def is_packed(attributes: Json) -> bool:
+    """Tell whether, by the CF conventions, an array's stored numbers are not its values."""
+    return bool(attributes.get("scale_factor", 1) != 1 or attributes.get("add_offset", 0) != 0)
+
+
 def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> None:
     """Raise unless the store still holds what a handle describes."""
 
@@ -194,12 +215,13 @@ def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> No
         normal = metadata_document(array_from_document(document))
         return {key: value for key, value in normal.items() if key not in ("attributes", "dimension_names")}
 
-    with storage_errors(f"{name}: opening {location}"):
+    with storage_errors(f"{name}: opening {location}"), _parsing(name, location):
         stored = location.get_json(metadata_key(array))
         if stored is None:
             raise InputNotFoundError(f"{name}: {location} is missing")
         if essentials(stored) != essentials(metadata_document(array)):
             raise InputValueError(f"{name}: {location} is not the array that was opened. Open it again")
+        check_codecs(name, location, stored)
 
 
 def stored_unit(name: str, array: "zarr.Array[Any]") -> Shape:

@@ -134,7 +134,9 @@ class ZarrSource:
                     table = None if data is None else known.index.decode(data, context).copy()
                 for part in cells(shard, known.chunk.shape):
                     at = cell_index(in_cell(part, unit), known.chunk.shape)
-                    start, length = (ABSENT, 0) if table is None else map(int, table[at])
+                    start, length = (ABSENT, ABSENT) if table is None else map(int, table[at])
+                    if not (start == length == ABSENT or 0 < length < 2**62 - start):
+                        raise self._damaged(key, f"its index has a chunk of {length:,} bytes at {start:,}")
                     yield part, key, None if start == ABSENT else slice(start, start + length)
 
     def _fill(self, part: Region, key: str, context: IOContext) -> Array:
@@ -155,9 +157,12 @@ class ZarrSource:
         except MemoryError:
             raise
         except Exception as error:  # each codec has errors of its own
-            raise DamagedChunkError(
-                f"{self.name}: chunk {key} of {self.location} is damaged: {error}. Restore it"
-            ) from error
+            raise self._damaged(key, error) from error
+
+    def _damaged(self, key: str, cause: object) -> DamagedChunkError:
+        return DamagedChunkError(
+            f"{self.name}: chunk {key} of {self.location} is damaged: {cause}. Restore it"
+        )
 
 
 def _batches(items: Iterator[T], size: int) -> Iterator[list[T]]:

@@ -10,11 +10,23 @@ from zarr.storage import MemoryStore
 
 from dcgemm.core.arrays import BYTE, Array, Bytes, DType
 from dcgemm.core.layout import Layout
+from dcgemm.core.limits import check_units
 from dcgemm.core.region import Region, index, shape_of
+from dcgemm.errors import InputValueError
 from dcgemm.io.context import IOContext
 from dcgemm.io.storage.location import Location
 from dcgemm.io.zarr.codec import ZARR_COPIES, ChunkFormat, checksum, parse_format
-from dcgemm.io.zarr.metadata import chunk_key, is_chunk_key, metadata_document, relocated, stored_unit
+from dcgemm.io.zarr.metadata import (
+    check_codecs,
+    chunk_key,
+    codec_names,
+    is_chunk_key,
+    metadata_document,
+    relocated,
+    stored_unit,
+)
+
+_MOST_BYTES = {"blosc": 2**31 - 17, "lz4": 0x7E000000}  # that these compress at once
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,18 @@ class UnitFormat:
             scratch=copies * math.prod(unit) * max(self.dtype.itemsize, self.array.dtype.itemsize),
             resident=self.location.resident,
         )
+
+    def check(self) -> None:
+        """Raise if such units cannot be written, which a codec would say only after they were computed."""
+        check_units("out", self.layout)
+        check_codecs("out", self.location, document := metadata_document(self.array))
+        nbytes = math.prod(self.array.chunks) * self.array.dtype.itemsize
+        for name in codec_names(document):
+            if nbytes > _MOST_BYTES.get(name, nbytes):
+                raise InputValueError(
+                    f"out has chunks of {nbytes:,} bytes, and {name} compresses at most "
+                    f"{_MOST_BYTES[name]:,}. Use smaller chunks, or zstd"
+                )
 
     def key(self, unit: Region) -> str:
         return chunk_key(self.array, unit)
