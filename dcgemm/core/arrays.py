@@ -26,7 +26,10 @@ COMPUTE_TYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex
 
 
 class Reused:
-    """Arrays in one memory, each valid until the next. In a job, malloc would map each large one anew."""
+    """A scratch buffer that hands out one array at a time, each valid until the next.
+
+    It saves page faults: during a job, malloc maps each large array anew.
+    """
 
     def __init__(self) -> None:
         self._memory = np.empty(0, BYTE)
@@ -37,7 +40,7 @@ class Reused:
         return np.ndarray(shape, dtype, self._memory.data)
 
     def like(self, values: Array, dtype: DType) -> Array:
-        """With its axes in the same order in memory."""
+        """Give an array of the shape of `values`, with its axes in the same order in memory."""
         order = _slowest_first(values)
         return self.empty(tuple(values.shape[axis] for axis in order), dtype).transpose(
             [*map(order.index, range(len(order)))]
@@ -49,7 +52,7 @@ def _slowest_first(values: Array) -> list[int]:
 
 
 def strips(region: Region, values: Array, most: int) -> Iterator[Piece]:
-    """A piece cut into parts of at most `most` elements, which follow its order in memory."""
+    """Cut a piece into parts of at most `most` elements, which follow its order in memory."""
     if values.size <= most:
         yield region, values
         return
@@ -65,5 +68,5 @@ def strips(region: Region, values: Array, most: int) -> Iterator[Piece]:
 
 
 def flops_per_term(dtype: DType) -> int:
-    """The flops that one multiply-add counts as."""
+    """Count the flops of one multiply-add in this type."""
     return 8 if dtype.kind == "c" else 2

@@ -1,4 +1,4 @@
-"""Regions of square matrices, and where they lie to the diagonal."""
+"""Regions of square matrices, and where they lie relative to the diagonal."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ import numpy as np
 from dcgemm.core.arrays import Array
 from dcgemm.core.region import Region, cells, intersect, leading, shape_of
 
-SMALL_SIDE = 256  # a temporary of this many elements squared stays in cache
+SMALL_SIDE = 256  # a square temporary with this side stays in cache
 
 
 def transposed(region: Region) -> Region:
@@ -15,17 +15,17 @@ def transposed(region: Region) -> Region:
 
 
 def on_diagonal(region: Region) -> bool:
-    """Whether it is its own mirror image."""
+    """Say whether a region is its own transpose."""
     return region[-2] == region[-1]
 
 
 def is_below(region: Region) -> bool:
-    """Of a region that does not meet the diagonal."""
+    """Say whether a region that does not meet the diagonal lies below it."""
     return region[-2].start > region[-1].start
 
 
 def lower_count(rows: range, columns: range) -> int:
-    """Of the elements on or below the diagonal."""
+    """Count the elements of a rectangle that lie on or below the diagonal."""
 
     def from_corner(m: int, n: int) -> int:
         side = min(m, n)
@@ -36,7 +36,7 @@ def lower_count(rows: range, columns: range) -> int:
 
 
 def around_diagonal(region: Region) -> Iterator[Region]:
-    """The region's square on the diagonal, and the rectangles around that, each on one side of it."""
+    """Cut a region into its square on the diagonal, and rectangles that each lie on one side of it."""
     *batch, rows, columns = region
     [side] = intersect((rows,), (columns,))
     if not side:
@@ -50,20 +50,24 @@ def around_diagonal(region: Region) -> Iterator[Region]:
 
 
 def small_parts(region: Region) -> Iterator[Region]:
-    """Their grid is the same along both axes, so those of a square on the diagonal lie on it or beside it."""
+    """Cut a region into parts that fit in cache.
+
+    Their grid is the same along both axes, so a part of a square on the diagonal is either its own transpose
+    or clear of the diagonal.
+    """
     *batch, m, n = shape_of(region)
     stack = leading(tuple(batch), SMALL_SIDE**2 // (min(m, SMALL_SIDE) * min(n, SMALL_SIDE)))
     return cells(region, (*stack, SMALL_SIDE, SMALL_SIDE))
 
 
 def triangle(region: Region, lower: bool) -> Array:
-    """A mask of one triangle, with the diagonal."""
+    """Make a mask of a region's elements in the lower or upper triangle, the diagonal included."""
     rows, columns = (np.arange(span.start, span.stop) for span in region[-2:])
     return (np.greater_equal if lower else np.less_equal).outer(rows, columns)
 
 
 def with_real_diagonal(values: Array, region: Region) -> Array:
-    """In place."""
+    """Set the imaginary parts on the diagonal to zero, in place, and return the values."""
     rows, columns = region[-2:]
     if values.dtype.kind == "c":
         diagonal = np.arange(max(rows.start, columns.start), min(rows.stop, columns.stop))

@@ -5,7 +5,7 @@ from html import escape
 
 
 def html_table(title: str, rows: Mapping[str, object]) -> str:
-    """In the notebook's own style. Empty rows are left out."""
+    """Make a table in the notebook's own style. Empty rows are left out."""
     left = 'style="text-align: left"'
     cells = (
         f"<tr><th {left}>{escape(name)}</th><td {left}>{escape(str(text))}</td></tr>"

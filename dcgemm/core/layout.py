@@ -37,7 +37,7 @@ class Layout:
         )
 
     def with_axis(self, axis: int, *new: tuple[int, int, bool]) -> "Layout":
-        """With any number of (length, unit, skewed) in place of one axis."""
+        """Replace one axis by any number of new ones, each given as (length, unit, skewed)."""
         old = [(length, self.unit[at], at in self.skewed) for at, length in enumerate(self.shape)]
         axes = [*old[:axis], *new, *old[axis + 1 :]]
         shape, unit = (tuple(described[field] for described in axes) for field in (0, 1))
@@ -46,7 +46,7 @@ class Layout:
         return replace(self, shape=shape, unit=unit, skewed=skewed, stored_ratio=ratio)
 
     def retyped(self, itemsize: int, scratch: int = 0) -> "Layout":
-        """With elements of another size, which take this much more scratch to make."""
+        """Give the layout of elements of another size, whose conversion takes `scratch` more bytes."""
         ratio = self.stored_ratio * self.itemsize / itemsize
         return replace(self, itemsize=itemsize, stored_ratio=ratio, scratch=self.scratch + scratch)
 

@@ -32,7 +32,7 @@ def check_chunks(name: str, layout: Layout) -> None:
 
 
 def check_units(name: str, layout: Layout) -> None:
-    """Of an output."""
+    """Refuse an output whose chunks or shards are too large or too many."""
     check_chunks(name, layout)
     if (count := math.prod(map(ceil_div, layout.shape, layout.unit))) > MOST_OUTPUT_CHUNKS:
         raise InputValueError(

@@ -127,7 +127,7 @@ class Options:
     memory: int | None = _option(None, size_in_bytes, "SIZE", "most memory to add to a worker, such as 2GiB")
     client: Any = _option(None, _as_given, "ADDRESS", "a Dask scheduler to run on", flag="scheduler")
     scheduler_file: str | None = _option(None, os.fspath, "FILE", "or the file in which it wrote its address")
-    threads: int | None = _option(None, count, "N", "compute slots of the embedded cluster")
+    threads: int | None = _option(None, count, "N", "run in this process, with so many compute slots")
     device: str = _option("auto", _one_of("auto", "cpu", "cuda"), "NAME", "auto, cpu or cuda")
     device_memory: int | None = _option(None, size_in_bytes, "SIZE", "most memory to add to a worker's GPU")
     precision: str = _option("full", _one_of("full", "fast"), "NAME", "full, or fast: fp16 factors on a GPU")

@@ -23,15 +23,15 @@ class Reduction:
         return np.result_type(self.result_type(arithmetic), np.float64)
 
     def groups(self, region: Region) -> Region:
-        """What a region of the product adds to."""
+        """Give the region of the result to which a region of the product adds."""
         columns = region[-1]
         return (*region[:-1], range(columns.start // self.length, ceil_div(columns.stop, self.length)))
 
     def columns(self, region: Region) -> Region:
-        """What adds to a region of the result."""
+        """Give the region of the product that adds to a region of the result."""
         return (*region[:-1], range(region[-1].start * self.length, region[-1].stop * self.length))
 
     def stretched(self, result: Layout) -> Layout:
-        """With each element spread over its columns."""
+        """Give the result's layout as if each element were spread over the columns that it sums."""
         shape, unit = ((*extents[:-1], extents[-1] * self.length) for extents in (result.shape, result.unit))
         return replace(result, shape=shape, unit=unit, stored_ratio=1 / self.length)

@@ -34,31 +34,31 @@ def intersect(a: Region, b: Region) -> Region:
 
 
 def within(region: Region, outer: Region) -> Region:
-    """`region`, counted from the corner of `outer`."""
+    """Express `region` in indices that count from the corner of `outer`."""
     return tuple(range(r.start - o.start, r.stop - o.start) for r, o in zip(region, outer, strict=True))
 
 
 def unbroadcast(region: Region, shape: Shape) -> Region:
-    """The part of an array of this shape that broadcasts to the region."""
+    """Give the part of an array of this shape that broadcasts to the region."""
     return tuple(range(1) if length == 1 else span for span, length in zip(region, shape, strict=True))
 
 
 def index(region: Region) -> Any:
-    """Selects the region as a view, even of an array with no axes."""
+    """Make an index that selects the region as a view, even of an array with no axes."""
     return tuple(slice(r.start, r.stop) for r in region) or ...
 
 
 def cut(span: range, spacing: int) -> Iterator[range]:
-    """`span`, cut at every multiple of `spacing`."""
+    """Cut `span` at every multiple of `spacing`."""
     if span:
         for start in range(span.start - span.start % spacing, span.stop, spacing):
             yield range(max(start, span.start), min(start + spacing, span.stop))
 
 
 def groups_in(span: range, length: int) -> Iterator[tuple[Region, slice]]:
-    """The end of one group of `length`, whole groups, and the start of another.
+    """Cut `span` into the end of one group of `length` indices, whole groups, and the start of another.
 
-    Each as (groups, places in a group), with where it lies in `span`.
+    Each part comes as a region of (groups, places in a group), with the slice of `span` that it covers.
     """
     at = span.start
     while at < span.stop:
@@ -70,9 +70,9 @@ def groups_in(span: range, length: int) -> Iterator[tuple[Region, slice]]:
 
 
 def cells(region: Region, grid: Sequence[int]) -> Iterator[Region]:
-    """The parts of `region` that lie in each cell of a regular grid, in C order.
+    """Yield the parts of `region` that lie in each cell of a regular grid, in C order.
 
-    Lazy along every axis, which `itertools.product` is not.
+    It is lazy along every axis, which `itertools.product` is not.
     """
     if not region:
         yield ()
@@ -82,23 +82,23 @@ def cells(region: Region, grid: Sequence[int]) -> Iterator[Region]:
 
 
 def cell_index(region: Region, grid: Sequence[int]) -> tuple[int, ...]:
-    """Of the cell of a regular grid in which a region lies."""
+    """Give the index of the cell of a regular grid in which a region lies."""
     return tuple(span.start // extent for span, extent in zip(region, grid, strict=True))
 
 
 def cell_of(region: Region, grid: Sequence[int], shape: Shape) -> Region:
-    """All of that cell that lies in an array of this shape."""
+    """Give the whole grid cell in which a region lies, cropped to an array of this shape."""
     corner = zip(cell_index(region, grid), grid, shape, strict=True)
     return tuple(range(length)[at * extent :][:extent] for at, extent, length in corner)
 
 
 def in_cell(region: Region, grid: Sequence[int]) -> Region:
-    """The region, counted from the corner of its cell."""
+    """Express a region in indices that count from the corner of its grid cell."""
     starts = (span.start % extent for span, extent in zip(region, grid, strict=True))
     return tuple(range(start, start + len(span)) for start, span in zip(starts, region, strict=True))
 
 
 def leading(shape: Shape, most: int) -> Shape:
-    """The largest box of at most `most` elements that is contiguous in a C-ordered array of `shape`."""
+    """Find the largest box of at most `most` elements that is contiguous in a C-ordered array."""
     inner = itertools.accumulate(reversed(shape), lambda size, length: size * max(length, 1), initial=1)
     return tuple(max(1, min(n, most // size)) for n, size in zip(reversed(shape), inner, strict=False))[::-1]

@@ -9,12 +9,12 @@ _IDLE_WORKER = 200 << 20  # with Numba and Zarr loaded
 
 
 def budget_within(limit: int) -> int:
-    """The bytes that a worker with this memory limit can give to jobs without spilling."""
+    """Count the bytes that a worker with this memory limit can give to jobs without spilling."""
     return int(max(min(_VALUES_SHARE * limit, _PROCESS_SHARE * limit - _IDLE_WORKER), 0.15 * limit))
 
 
 def limit_for(budget: int) -> int:
-    """A memory limit with which a worker can give a job this budget."""
+    """Find a memory limit with which a worker can give a job this budget."""
     return math.ceil(max(budget / _VALUES_SHARE, (budget + _IDLE_WORKER) / _PROCESS_SHARE)) + 1
 
 

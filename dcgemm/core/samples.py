@@ -1,4 +1,4 @@
-"""Complex samples that are narrower than any complex type. They stay so, as records, until they are used."""
+"""Complex samples that are narrower than any complex type. They travel as records until they are used."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ _BYTE_PAIR = np.dtype([("re", np.int8), ("im", np.int8)])
 
 
 def pair_type(part: DType) -> DType:
-    """Of (re, im) side by side: a complex type if there is one."""
+    """Give the type of (re, im) side by side: a complex type if there is one, and otherwise a record."""
     part = part.newbyteorder("=")
     if part.kind == "f" and part.itemsize >= 4:
         return np.result_type(part, np.complex64)
@@ -18,17 +18,17 @@ def pair_type(part: DType) -> DType:
 
 
 def nibble_type(order: str, offset: int) -> DType:
-    """Of 4 + 4 bits in a byte. Without an offset they are two's complement."""
+    """Give the record type of 4 + 4 bits in a byte. Without an offset they are two's complement."""
     return np.dtype([(f"{order}{offset}", np.uint8)])
 
 
 def nibble_coding(dtype: DType) -> tuple[bool, int] | None:
-    """Whether the real part is the high one, and the offset. None for any other type."""
+    """Say whether a 4 + 4-bit type has its real part high, and its offset. Other types give None."""
     return _NIBBLES.get(dtype.names[0]) if dtype.names else None
 
 
 def numeric_type(dtype: DType) -> DType:
-    """The type itself, or for samples the complex type that holds them."""
+    """Give the complex type that holds samples. Any other type is returned as it is."""
     return np.result_type(dtype[0], np.complex64) if dtype.names else dtype
 
 
@@ -37,7 +37,7 @@ def holds_integers(dtype: DType) -> bool:
 
 
 def narrowest(dtype: DType, arithmetic: DType) -> DType:
-    """Signed integers or pairs of them that hold `dtype` in at most 16 bits a part; else `arithmetic`."""
+    """Give the signed integers of at most 16 bits, or pairs of them, that hold `dtype`; or `arithmetic`."""
     part = np.dtype(np.int8) if nibble_coding(dtype) else dtype[0] if dtype.names else dtype
     part = np.result_type(part, np.int8)
     if part.kind != "i" or part.itemsize > 2 or bool(dtype.names) != (arithmetic.kind == "c"):
@@ -46,12 +46,12 @@ def narrowest(dtype: DType, arithmetic: DType) -> DType:
 
 
 def parts_of(pairs: Array) -> Array:
-    """A view of pairs or complex numbers, with (re, im) as a last axis."""
+    """View pairs or complex numbers as reals, with (re, im) as a last axis."""
     return pairs[..., np.newaxis].view(pairs.dtype[0] if pairs.dtype.names else pairs.real.dtype)
 
 
 def expand(values: Array, dtype: DType, room: Reused) -> Array:
-    """A copy of numbers or samples as this type, in the same order in memory."""
+    """Copy numbers or samples to this type, in the same order in memory."""
     return expand_into(room.like(values, dtype), values)
 
 
@@ -68,7 +68,7 @@ def expand_into(target: Array, values: Array) -> Array:
 
 
 def _unpack(words: Array, codes: Array, real_is_high: bool, offset: int) -> None:
-    """By arithmetic, which NumPy vectorises, and not by a table, which it does not."""
+    """Widen 4 + 4 bits to two int8, by arithmetic: NumPy vectorises that, and not a table look-up."""
     words[...] = codes
     words ^= 0 if offset else 0x88
     words *= 0x1001  # a second copy of the low bits, three nibbles up

@@ -15,7 +15,14 @@ from dcgemm.backends.cuda.library import DeviceArray, cupy
 from dcgemm.backends.cuda.streams import STAGING_BYTES, borrowed_stream
 from dcgemm.backends.model import DeviceModel, KernelModel
 from dcgemm.backends.protocol import Cancellation, Space
-from dcgemm.backends.series.backend import SCRATCH, Numbers, Rows, SeriesBackend, SeriesModel, in_groups
+from dcgemm.backends.series.backend import (
+    SCRATCH,
+    FunctionIndices,
+    Rows,
+    SeriesBackend,
+    SeriesModel,
+    in_groups,
+)
 from dcgemm.core.arrays import Allocate, Array, DType, Piece
 from dcgemm.core.region import Shape, ceil_div
 
@@ -68,7 +75,7 @@ class CudaSeriesBackend(SeriesBackend):
 
     def multiply(
         self,
-        a: Numbers,
+        a: FunctionIndices,
         b: Rows,
         total: Rows | None,
         allocate: Allocate,

@@ -30,8 +30,8 @@ SCRATCH = 2 * _STRIP_BYTES
 
 
 @dataclass(frozen=True)
-class Numbers:
-    """A block of A."""
+class FunctionIndices:
+    """A block of A, which holds the indices of some of the functions."""
 
     span: range
 
@@ -43,7 +43,7 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Rows:
-    """A block of B, or a sum. `Expansions` says what the rows hold."""
+    """A block of B, or a sum. `expansions.py` says what the rows hold."""
 
     data: Array  # (row, *batch, N)
     numbers: range  # of the functions that they serve
@@ -73,7 +73,7 @@ class SeriesModel(KernelModel):
 
 @dataclass(frozen=True)
 class SeriesBackend:
-    """On the CPU. A GPU's replaces the methods that touch its memory."""
+    """The series back end on the CPU. A GPU's subclass replaces the methods that touch its memory."""
 
     expansions: Expansions
     dtype: DType  # of the result
@@ -104,10 +104,10 @@ class SeriesBackend:
 
     def pack(
         self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
-    ) -> Numbers | Rows:
+    ) -> FunctionIndices | Rows:
         if side is Side.A:
             [(_, numbers)] = pieces
-            return Numbers(range(numbers.flat[0], numbers.flat[-1] + 1))
+            return FunctionIndices(range(numbers.flat[0], numbers.flat[-1] + 1))
         expansions, rows = self.expansions, 1 + len(self.expansions.families)
         final = not expansions.names
 
@@ -116,7 +116,7 @@ class SeriesBackend:
             for region, values in pieces:
                 for strip in self._strips(region, rows):
                     arguments = expansions.arguments(values[index(within(strip, region))][..., 0])
-                    final = final and expansions.out_of_reach(arguments[0]) is None
+                    final = final and expansions.out_of_range(arguments[0]) is None
                     yield (range(rows), *strip[:-1]), arguments
 
         data = self._padded((rows, *shape[:-1]), strips(), allocate)
@@ -127,7 +127,7 @@ class SeriesBackend:
 
     def multiply(
         self,
-        a: Numbers,
+        a: FunctionIndices,
         b: Rows,
         total: Rows | None,
         allocate: Allocate,
@@ -161,7 +161,7 @@ class SeriesBackend:
             yield (*outer, rows, inner), np.moveaxis(values, 0, -2)
 
     def evaluate(self, table: Array, x: Array, sums: Array, cancellation: Cancellation) -> None:
-        """sums = table · the powers of x, which has whole panels and may be the first row of the sums."""
+        """Set sums = table · the powers of x. x has whole panels, and may be the first row of the sums."""
         real, kernel = self.expansions.real, polynomials.polynomial_kernel(x.dtype, table.dtype)
         kernel(in_groups(table, polynomials.ROWS), x.view(real), sums.view(real), cancellation.flag)
 
@@ -190,7 +190,7 @@ class SeriesBackend:
         return cells(region, leading(shape_of(region), most))
 
     def _sizes(self, multiply_add_rate: float) -> dict[str, Any]:
-        """Of a model. Flops count as if each function had the longest series, in the result's type."""
+        """Give a model's sizes and rate. Flops count as if each function had the longest series."""
         expansions = self.expansions
         count, table, planes = (
             len(expansions.functions),
@@ -214,7 +214,10 @@ class SeriesBackend:
 
 
 def in_groups(table: Array, rows: int) -> Array:
-    """As (group, term, real row). A complex row is two real ones. Copies of the last fill its group."""
+    """Arrange a table of coefficients as (group, term, real row), in groups of `rows`.
+
+    A complex row becomes two real ones. Copies of the last row fill its group.
+    """
     rows //= 1 + (table.dtype.kind == "c")
     filled = np.pad(table, ((0, -len(table) % rows), (0, 0)), "edge")
     return np.ascontiguousarray(filled.reshape(-1, rows, table.shape[1]).mT).view(np.finfo(table.dtype).dtype)

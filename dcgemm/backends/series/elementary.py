@@ -20,31 +20,31 @@ _PERIOD_BITS = 33  # in each part of a period, so that k times the part is exact
 
 @dataclass(frozen=True)
 class Family:
-    """cos and sin, or cosh and sinh."""
+    """A pair of functions that share a range reduction: cos and sin, or cosh and sinh."""
 
     circular: bool
     period: Fraction
 
     def limit(self, real: DType) -> float:
-        """The largest |t| that is reduced."""
+        """Give the largest |t| that is reduced."""
         return 1e6 if self.circular else 80 if real == np.float32 else 700
 
     def table(self, real: DType) -> Array:
-        """The even and the odd series, as far as their terms reach an eighth of a rounding."""
+        """Give the even and the odd Taylor series, cut where their terms fall below eps/16."""
         radius, sign = float(self.period) / 2, -1 if self.circular else 1
         terms = next(n for n in itertools.count(1) if radius**n / math.factorial(n) < np.finfo(real).eps / 16)
         series = [sign ** (n // 2) / math.factorial(n) for n in range(terms)]
         return np.array([[c * (n % 2 == odd) for n, c in enumerate(series)] for odd in (0, 1)], real)
 
     def reduced(self, t: Array) -> Array:
-        """In double precision. The period is taken off part by part, so that r keeps its digits near 0."""
+        """Compute r in double precision. The period comes off in parts, so r keeps its digits near 0."""
         periods, r = self._periods(t), t.astype(np.float64)
         for part in self._parts[: t.itemsize // 2]:
             r -= periods * part
         return r
 
     def restored(self, t: Array, even: Array, odd: Array) -> dict[str, Array]:
-        """The family's functions of t, from those of r."""
+        """Compute the family's functions of t from the even and the odd function of r."""
         k = self._periods(t).astype(np.int32)
         if self.circular:
             cos, sin = (np.array(turns, t.dtype).take(k & 3) for turns in ([1, 0, -1, 0], [0, 1, 0, -1]))
@@ -75,24 +75,24 @@ Values = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedFunction:
     library: Callable[[Array], Array]  # for arguments that are out of range
     family: Family  # of the argument's real part; its imaginary part takes the other
     of_parts: Callable[[Values, Values], tuple[Array, Array]]  # from the real functions of the two
 
 
 def _cis(z: Array) -> Array:
-    turned = np.empty(z.shape, np.result_type(z, np.complex64))
-    turned.real, turned.imag = -z.imag, z.real  # 1j times infinity would have a NaN
-    values: Array = np.exp(turned)
+    rotated = np.empty(z.shape, np.result_type(z, np.complex64))
+    rotated.real, rotated.imag = -z.imag, z.real  # 1j times infinity would have a NaN
+    values: Array = np.exp(rotated)
     return values
 
 
 NAMED = {
-    "exp": Named(np.exp, HYPERBOLIC, lambda a, b: (a["exp"] * b["cos"], a["exp"] * b["sin"])),
-    "sinh": Named(np.sinh, HYPERBOLIC, lambda a, b: (a["sinh"] * b["cos"], a["cosh"] * b["sin"])),
-    "cosh": Named(np.cosh, HYPERBOLIC, lambda a, b: (a["cosh"] * b["cos"], a["sinh"] * b["sin"])),
-    "sin": Named(np.sin, CIRCULAR, lambda a, b: (a["sin"] * b["cosh"], a["cos"] * b["sinh"])),
-    "cos": Named(np.cos, CIRCULAR, lambda a, b: (a["cos"] * b["cosh"], -a["sin"] * b["sinh"])),
-    "cis": Named(_cis, CIRCULAR, lambda a, b: (a["cos"] / b["exp"], a["sin"] / b["exp"])),
+    "exp": NamedFunction(np.exp, HYPERBOLIC, lambda a, b: (a["exp"] * b["cos"], a["exp"] * b["sin"])),
+    "sinh": NamedFunction(np.sinh, HYPERBOLIC, lambda a, b: (a["sinh"] * b["cos"], a["cosh"] * b["sin"])),
+    "cosh": NamedFunction(np.cosh, HYPERBOLIC, lambda a, b: (a["cosh"] * b["cos"], a["sinh"] * b["sin"])),
+    "sin": NamedFunction(np.sin, CIRCULAR, lambda a, b: (a["sin"] * b["cosh"], a["cos"] * b["sinh"])),
+    "cos": NamedFunction(np.cos, CIRCULAR, lambda a, b: (a["cos"] * b["cosh"], -a["sin"] * b["sinh"])),
+    "cis": NamedFunction(_cis, CIRCULAR, lambda a, b: (a["cos"] / b["exp"], a["sin"] / b["exp"])),
 }

@@ -46,7 +46,7 @@ class Expansions:
 
     @functools.cached_property
     def table(self) -> Array:
-        """(polynomials × terms), real if it can be."""
+        """The coefficients as (polynomials × terms), in a real type if they are all real."""
         given = self._coefficients
         return given.astype(self.working) if given.imag.any() else given.real.astype(self.real)
 
@@ -58,7 +58,7 @@ class Expansions:
 
     @functools.cached_property
     def terms(self) -> int:
-        """Of the longest series."""
+        """The number of terms in the longest series."""
         return max(len(table.T) for table in (self.table, *(f.table(self.real) for f in self.families)))
 
     @property
@@ -66,8 +66,8 @@ class Expansions:
         return 1 + 2 * len(self.families) + len(self.table)
 
     @functools.cached_property
-    def reach(self) -> tuple[float, float]:
-        """The |x| for which no term overflows, and no power or coefficient that underflows would count."""
+    def safe_range(self) -> tuple[float, float]:
+        """The range of |x| in which no term overflows, and nothing that underflows would count."""
         limits, sizes = np.finfo(self.real), abs(self._coefficients)
         terms, tiny, eps = sizes.shape[1], 4 * float(limits.tiny), float(limits.eps)
         room = float(limits.max) / (4 * terms) / np.maximum(sizes.max(axis=0)[1:], 1)
@@ -89,9 +89,9 @@ class Expansions:
         return rows
 
     def finished(self, sums: Array, dtype: DType) -> Array:
-        """A row for each function."""
+        """Compute each function's values from the sums, as one row for each function."""
         x, polynomials = sums[0], sums[len(sums) - len(self.table) :]
-        outside = self.out_of_reach(x) if len(self.table) else None
+        outside = self.out_of_range(x) if len(self.table) else None
         values, rows = np.empty((len(self.functions), *x.shape), dtype), iter(polynomials)
         named = self._named(sums)
         for function, target in zip(self.functions, values, strict=True):
@@ -103,9 +103,9 @@ class Expansions:
                 target[outside] = _horner(function, x[outside])
         return values
 
-    def out_of_reach(self, x: Array) -> Array | None:
-        """Where the polynomials need Horner's rule, if anywhere."""
-        size, (low, high) = abs(x), self.reach
+    def out_of_range(self, x: Array) -> Array | None:
+        """Mark the x outside `safe_range`, which need Horner's rule. None means that there are none."""
+        size, (low, high) = abs(x), self.safe_range
         if size.max() <= high and (not low or size.min() >= low):
             return None
         outside: Array = ~(size <= high) | ((size < low) & (size > 0))
@@ -140,7 +140,7 @@ def _joined(real: Array, imaginary: Array) -> Array:
 
 
 def _horner(coefficients: tuple[complex, ...], x: Array) -> Array:
-    """In double precision."""
+    """Evaluate a polynomial by Horner's rule, in double precision."""
     row = np.array(coefficients)
     *rest, last = row if row.imag.any() else row.real
     values = np.full(x.shape, last, np.result_type(x, last))
