@@ -110,17 +110,17 @@ def _race_hemv(bench: Bench, name: str, dtype: str, side: int) -> dict[str, floa
     n, conjugate = 16 * side, name == "hemv"
     a, x = noise((n, n), dtype, 0), cupy.ascontiguousarray(noise((8, n), dtype, 1))
     a = cupy.asfortranarray(a + (a.conj().T if conjugate else a.T))
-    tray, y = hemv_kernels.Tray(a.nbytes + (1 << 20), a.dtype, cupy.empty), cupy.empty_like(x)
+    buffer, y = hemv_kernels.PieceBuffer(a.nbytes + (1 << 20), a.dtype, cupy.empty), cupy.empty_like(x)
     zero, one = (np.array(scalar, dtype) for scalar in (0, 1))
     cupy.cuda.Device().synchronize()
-    with borrowed_stream() as lane:
+    with borrowed_stream() as copier:
         for rows, columns in cells(whole(a.shape), (side, side)):
             if rows.start >= columns.start:
-                assert tray.put(lane, rows.start, columns.start, a[index((rows, columns))].get())
+                assert buffer.put(copier, rows.start, columns.start, a[index((rows, columns))].get())
 
     def one_pass(x: Any, y: Any) -> None:
         sums = hemv_kernels.new_sums(x, cupy.empty)
-        tray.add_to(sums, x, True, conjugate)
+        buffer.add_to(sums, x, True, conjugate)
         hemv_kernels.round_sums(sums, y)
 
     contenders = {"ours": partial(one_pass, x[:1], y[:1]), "eight": partial(one_pass, x, y)}

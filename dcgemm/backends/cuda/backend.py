@@ -1,4 +1,4 @@
-"""The kernel protocol on a GPU. Pads and combines each borrow a stream, and products share another."""
+"""The back end on a GPU. Each pad and combine borrows a CUDA stream, and all products share another."""
 
 import math
 import threading
@@ -31,7 +31,10 @@ def _product_stream() -> Any:
 
 
 class DeviceSpace:
-    """Plain allocations. CuPy's pool would keep what is freed, stream by stream, outside any budget."""
+    """Device memory from plain `cudaMalloc`.
+
+    CuPy's pool would keep what is freed, stream by stream, outside any budget.
+    """
 
     def reserve(self, nbytes: int) -> Any:
         try:
@@ -46,14 +49,14 @@ class DeviceSpace:
 
 
 def empty(shape: Shape, dtype: DType) -> DeviceArray:
-    """An `allocate` for work outside a job, which has no pool."""
+    """Allocate a device array for work outside a job, which has no pool."""
     space = DeviceSpace()
     return space.view(space.reserve(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
 
 @dataclass(frozen=True)
 class DeviceBlock:
-    """A packed block. It keeps its values beside their halves, in case it meets one that needs cuBLAS."""
+    """A packed block. It keeps its values beside their fp16 split, for products that fall back to cuBLAS."""
 
     values: DeviceArray  # (*batch, rows, K)
     split: halves.Halves | None
@@ -103,14 +106,14 @@ class CudaBackend:
     def pack(
         self, side: Side, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
     ) -> DeviceBlock:
-        with borrowed_stream() as lane, lane.stream:
-            return self.pad(lane.upload(shape, self.dtype, pieces, conjugate, allocate), allocate)
+        with borrowed_stream() as copier, copier.stream:
+            return self.pad(copier.upload(shape, self.dtype, pieces, conjugate, allocate), allocate)
 
     def pack_both(
         self, shape: Shape, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
     ) -> tuple[DeviceBlock, DeviceBlock]:
-        with borrowed_stream() as lane, lane.stream:
-            values = lane.upload(shape, self.dtype, pieces, conjugate, allocate)
+        with borrowed_stream() as copier, copier.stream:
+            values = copier.upload(shape, self.dtype, pieces, conjugate, allocate)
             block = self.pad(values, allocate)
             if self.dtype.kind != "c":
                 return block, block
@@ -142,8 +145,8 @@ class CudaBackend:
         return new
 
     def unpack(self, total: DeviceSum, region: Region) -> Iterator[Piece]:
-        with borrowed_stream() as lane:
-            yield from lane.download(total.data[index(region)])
+        with borrowed_stream() as copier:
+            yield from copier.download(total.data[index(region)])
 
     # The stages of `pack` and `multiply`, which work on the current stream. Profiles time them apart.
 
@@ -160,7 +163,10 @@ class CudaBackend:
         allocate: Allocate,
         diagonal: int | None = None,
     ) -> tuple[DeviceSum, Callable[[], None]]:
-        """A new sum, and the call that queues its arithmetic. Keep the call until that has ended."""
+        """Allocate a new sum, and return it with the call that queues its arithmetic.
+
+        Keep the call until that arithmetic has ended, since it holds the buffers.
+        """
         shape, old, fell_back = _result_shape(a, b), total and total.data, False
         new: DeviceArray = allocate((*shape[:-2], *map(round_up, shape[-2:], self.model.tile)), self.dtype)
         if a.split and b.split and self.model.suits_tensor_cores(shape, a.values.shape[-1]):
@@ -171,9 +177,9 @@ class CudaBackend:
         arguments = a.values, b.values, old, new, diagonal
         if not self.route.is_3m:
             return DeviceSum(new, fell_back), partial(cublas.multiply, *arguments)
-        reals = planes.room_needed(a.values.size, b.values.size, new.size)
-        room = allocate((reals,), np.finfo(self.dtype).dtype)
-        return DeviceSum(new, fell_back), partial(planes.multiply, *arguments, room)
+        reals = planes.scratch_size(a.values.size, b.values.size, new.size)
+        scratch = allocate((reals,), np.finfo(self.dtype).dtype)
+        return DeviceSum(new, fell_back), partial(planes.multiply, *arguments, scratch)
 
 
 def _result_shape(a: DeviceBlock, b: DeviceBlock) -> Shape:

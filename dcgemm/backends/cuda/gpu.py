@@ -29,11 +29,11 @@ class FoundGpu:
 
 
 class NoGpuError(Exception):
-    """Says why there is no usable GPU, and what to do about it."""
+    """There is no usable GPU. The message gives the cause and the remedy."""
 
 
 def find_gpu() -> FoundGpu:
-    """The first call takes about a second if there is one."""
+    """Describe this process's GPU, or raise `NoGpuError`. The first call takes about a second."""
     try:
         runtime = cupy.cuda.runtime
     except ImportError as error:

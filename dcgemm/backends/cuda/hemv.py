@@ -19,7 +19,7 @@ _LARGEST_PIECE = 2 << 20  # elements
 
 @dataclass(frozen=True)
 class CudaHemv(CudaBackend):
-    """`CpuHemv` says what its fields and methods mean."""
+    """The GPU's counterpart of `CpuHemv`, which describes its fields and methods."""
 
     side: Side
     lower: bool
@@ -33,7 +33,7 @@ class CudaHemv(CudaBackend):
         hemv.kernels(self.dtype)
 
     def working_bytes(self, elements: int) -> int:
-        return hemv.tray_bytes(_LARGEST_PIECE) + elements * hemv.sum_type(self.dtype).itemsize
+        return hemv.buffer_bytes(_LARGEST_PIECE) + elements * hemv.sum_type(self.dtype).itemsize
 
     def hemv(
         self, pieces: Iterable[Piece], vectors: DeviceBlock, allocate: Allocate, counts: Counter[str]
@@ -42,25 +42,25 @@ class CudaHemv(CudaBackend):
         first, on_left = (0,) * len(batch), self.side is Side.A
         x = vectors.values[first]
         y: DeviceArray = allocate((*batch, length, count) if on_left else (*batch, count, length), self.dtype)
-        tray = hemv.Tray(hemv.tray_bytes(_LARGEST_PIECE), self.dtype, allocate)
-        with borrowed_stream() as lane, lane.stream:
+        buffer = hemv.PieceBuffer(hemv.buffer_bytes(_LARGEST_PIECE), self.dtype, allocate)
+        with borrowed_stream() as copier, copier.stream:
             sums = hemv.new_sums(x, allocate)
 
-            def empty_tray() -> None:
+            def flush() -> None:
                 began, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
                 began.record()
-                tray.add_to(sums, x, self.lower, self.conjugate)
+                buffer.add_to(sums, x, self.lower, self.conjugate)
                 ended.record()
                 ended.synchronize()
                 counts["device"] += round(cupy.cuda.get_elapsed_time(began, ended) * 1e6)
-                tray.clear()
+                buffer.clear()
 
             for (*_, rows, columns), values in pieces:
                 shape = values.shape[-2:]
                 for part in cells(whole(shape), leading(shape, _LARGEST_PIECE)):
                     corner = rows.start + part[0].start, columns.start + part[1].start
-                    while not tray.put(lane, *corner, values[first][index(part)]):
-                        empty_tray()
-            empty_tray()
+                    while not buffer.put(copier, *corner, values[first][index(part)]):
+                        flush()
+            flush()
             hemv.round_sums(sums, y[first].T if on_left else y[first])
         return DeviceSum(y)

@@ -67,7 +67,7 @@ class CudaModel(DeviceModel):
             math.prod(batch) * n * depth,
             self.sum_bytes(shape) // self.itemsize,
         )
-        return planes.room_needed(*sizes) * self.itemsize // 2 if self.route.is_3m else 0
+        return planes.scratch_size(*sizes) * self.itemsize // 2 if self.route.is_3m else 0
 
     def pad_seconds(self, elements: float, pads: float) -> float:
         if not self.route.on_tensor_cores:
@@ -104,18 +104,24 @@ class CudaModel(DeviceModel):
 
 
 def _cublas_rate(dtype: DType, gpu: Gpu) -> float:
-    """Where float64 has half the lanes of float32, its tensor cores make up the rest."""
+    """Estimate cuBLAS's flop rate.
+
+    Where float64 has half the lanes of float32, its tensor cores make up the rest.
+    """
     slow = np.finfo(dtype).bits == 64 and gpu.double_slowdown > 2
     return gpu.processors * _CUBLAS_RATE / (gpu.double_slowdown if slow else 1)
 
 
 def arithmetic_type(dtype: DType, depth: int, integers: bool) -> DType:
-    """cuBLAS may add all of K in one chain, in which the roundings of integers can all go one way."""
+    """Choose the type to multiply in, which is double for long sums of integers.
+
+    cuBLAS may add all of K in one chain, in which the roundings of integers can all go one way.
+    """
     return np.promote_types(dtype, np.float64) if integers and depth > _LONGEST_INTEGER_CHAIN else dtype
 
 
 def choose_route(dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool, method: str = "4m") -> Route:
-    """For a whole product, with a (*batch, M, N) result: the split must repay its pads."""
+    """Choose the quickest route for a whole product with a (*batch, M, N) result, pads included."""
     plain, split = Route.CUBLAS, Route.FAST if fast else Route.SPLIT
     if method == "3m" and dtype.kind == "c":
         plain, split = Route.CUBLAS_3M, Route.SPLIT_3M

@@ -30,7 +30,7 @@ def _offer(request: Request, gpu: Gpu) -> Backend[Any, Any]:
 
 
 def _accuracy(request: Request) -> Accuracy:
-    """Only complex64 has a route in half precision. cuBLAS may add all of K in one chain."""
+    """Bound a GPU's errors. Only complex64 has an fp16 route, and cuBLAS may add all of K in one chain."""
     return Accuracy(_FP16_TERM * (request.fast and request.dtype == np.complex64), one_chain=True)
 
 

@@ -53,13 +53,13 @@ class CudaReducer(CudaBackend):
         kernel, longest = _kernel(self.dtype, sums.dtype), min(reduction.length, columns, _WARP)
         lanes = 1 << (longest.bit_length() - 1)
         sizes = rows, columns, len(groups), reduction.length, first_column % reduction.length, lanes
-        with borrowed_stream() as lane, lane.stream:
+        with borrowed_stream() as copier, copier.stream:
             for stack in stacks(product.shape[:-2]):
                 target = sums[stack]
-                arrays = _described(product[stack]), _described(mates[stack]), target.data.ptr
+                arrays = _stack_struct(product[stack]), _stack_struct(mates[stack]), target.data.ptr
                 between = target.strides[0] // target.itemsize
                 elements.launch(kernel, target.size * lanes, *arrays, between, *sizes)
-            for region, values in lane.download(sums):
+            for region, values in copier.download(sums):
                 result[index(region)] = values
         return result
 
@@ -73,5 +73,5 @@ def _kernel(dtype: DType, sum_type: DType) -> Any:
     return compiler.load("reduce.cu", **constants(dtype, sum_type)).get_function("reduce")
 
 
-def _described(stack: DeviceArray) -> Array:
+def _stack_struct(stack: DeviceArray) -> Array:
     return elements.struct(stack.data.ptr, *elements.steps(stack))

@@ -32,7 +32,7 @@ _MEMORY_RATE, _LINK_RATE, _LAUNCH_SECONDS = 2e12, 45e9, 3e-4
 
 
 def constants(x_type: DType, table_type: DType) -> dict[str, int | str]:
-    """What polynomials.cu leaves to this file."""
+    """Give the compile-time constants of polynomials.cu."""
     sizes = {"ROWS": _ROWS, "THREADS": _THREADS, "COMPLEX_TABLE": int(table_type.kind == "c")}
     return compiler.number(x_type) | sizes
 
@@ -43,7 +43,7 @@ def _module(x_type: DType, table_type: DType) -> Any:
 
 
 def queue_polynomials(table: Array, x: DeviceArray, sums: DeviceArray) -> None:
-    """On the current stream. The sums are dense, in rows as long as x."""
+    """Queue sums = table · powers of x on the current stream. The sums are dense, in rows as long as x."""
     groups, length = in_groups(table, _ROWS), x.nbytes // _VECTOR_BYTES
     arguments = cupy.asarray(groups), np.int32(table.shape[1]), x, np.int64(length), sums, np.int32(len(sums))
     kernel = _module(x.dtype, table.dtype).get_function("polynomials")
@@ -90,7 +90,7 @@ class CudaSeriesBackend(SeriesBackend):
             began.record()
             return memory
 
-        with borrowed_stream() as lane, lane.stream:
+        with borrowed_stream() as copier, copier.stream:
             sums = super().multiply(a, b, total, timed, cancellation)
             ended.record()
         if counts is not None:
@@ -104,9 +104,9 @@ class CudaSeriesBackend(SeriesBackend):
         _module(x_type, table_type)
 
     def _padded(self, shape: Shape, strips: Iterable[Piece], allocate: Allocate) -> DeviceArray:
-        with borrowed_stream() as lane, lane.stream:
-            return lane.upload(shape, self.expansions.working, strips, False, allocate)
+        with borrowed_stream() as copier, copier.stream:
+            return copier.upload(shape, self.expansions.working, strips, False, allocate)
 
     def _fetched(self, sums: DeviceArray) -> Iterator[Piece]:
-        with borrowed_stream() as lane:
-            yield from lane.download(sums)
+        with borrowed_stream() as copier:
+            yield from copier.download(sums)

@@ -1,7 +1,8 @@
 """Copies between host and device, through pinned memory and on streams of their own.
 
-Numbers go by the copy engines: a kernel has to wait for a multiprocessor, and products fill them all. Samples
-are worth that wait, as they cross at a fraction of the size and the host need neither expand nor turn them.
+Numbers are moved by the copy engines, since a kernel would wait for a multiprocessor, and products fill them
+all. Samples are worth that wait: they cross at a fraction of the size, and the host need neither widen nor
+transpose them.
 """
 
 import contextlib
@@ -32,7 +33,10 @@ class CopyStream:
     def upload(
         self, shape: Shape, dtype: DType, pieces: Iterable[Piece], conjugate: bool, allocate: Allocate
     ) -> DeviceArray:
-        """A dense block. Its last two axes lie as the first piece's do, so the host need not transpose."""
+        """Copy pieces into a new dense block on the device.
+
+        Its last two axes lie in memory as the first piece's do, so the host need not transpose.
+        """
         pieces = iter(pieces)
         first = next(pieces)
         down, along = map(abs, first[1].strides[-2:])
@@ -52,7 +56,7 @@ class CopyStream:
             yield strip, staged
 
     def send(self, values: Array, target: DeviceArray, conjugate: bool) -> None:
-        """The last copy goes on while the next piece is being read."""
+        """Copy values to the device. The last transfer runs on after the return, during the next read."""
         if values.dtype.names:
             self._send_samples(values, target, conjugate)
             return
@@ -76,7 +80,7 @@ class CopyStream:
         return np.ndarray(like.shape, like.dtype, self._pinned)
 
     def _copy(self, staged: Array, box: DeviceArray, to_device: bool) -> None:
-        """The engine copies evenly spaced runs of bytes, so each call takes two dimensions of the box."""
+        """Queue a copy between pinned memory and a box on the device, two dimensions in each call."""
         runtime = cupy.cuda.runtime
         spacings = zip(box.shape, box.strides, staged.strides, strict=True)
         outer = max((axis + 1 for axis, (n, s, t) in enumerate(spacings) if n > 1 and s != t), default=0)
@@ -102,13 +106,13 @@ _idle: list[CopyStream] = []  # kept for the next job, since pinning memory is s
 
 @contextlib.contextmanager
 def borrowed_stream() -> Iterator[CopyStream]:
-    """All its work has ended on leaving, so buffers may then pass to any stream, or be reused."""
+    """Lend a `CopyStream`, and wait for its work on leaving, so that its buffers may then be reused."""
     try:
-        lane = _idle.pop()
+        copier = _idle.pop()
     except IndexError:
-        lane = CopyStream()
+        copier = CopyStream()
     try:
-        yield lane
+        yield copier
     finally:
-        lane.stream.synchronize()
-        _idle.append(lane)
+        copier.stream.synchronize()
+        _idle.append(copier)

@@ -11,21 +11,21 @@ STAGES = ("copy_in", "pad", "product", "copy_out", "combine")
 
 
 def time_stages(backend: CudaBackend, a: Array, b: Array, result: Array) -> dict[str, float]:
-    """Seconds for each stage of result = A·B."""
+    """Compute result = A·B, and return the seconds that each of `STAGES` took."""
     seconds = dict.fromkeys(STAGES, 0.0)
     backend.prepare()
-    with borrowed_stream() as lane, lane.stream:
+    with borrowed_stream() as copier, copier.stream:
         last = time.perf_counter()
 
         def ended(stage: str) -> None:
             nonlocal last
-            lane.stream.synchronize()
+            copier.stream.synchronize()
             now = time.perf_counter()
             seconds[stage] += now - last
             last = now
 
         arrived = [
-            lane.upload(x.shape, backend.dtype, [(whole(x.shape), x)], False, empty) for x in (a, b.mT)
+            copier.upload(x.shape, backend.dtype, [(whole(x.shape), x)], False, empty) for x in (a, b.mT)
         ]
         ended("copy_in")
         left, right = (backend.pad(values, empty) for values in arrived)
@@ -33,7 +33,7 @@ def time_stages(backend: CudaBackend, a: Array, b: Array, result: Array) -> dict
         total, queue = backend.product(left, right, None, empty)
         queue()
         ended("product")
-        for region, values in lane.download(total.data[index(whole(result.shape))]):
+        for region, values in copier.download(total.data[index(whole(result.shape))]):
             ended("copy_out")
             result[index(region)] = values
             ended("combine")

@@ -36,7 +36,7 @@ test_cg_reads_a_matrix_that_fits_only_once = test_hemm.test_cg_reads_a_matrix_th
 @pytest.mark.parametrize("route", Route)
 @pytest.mark.parametrize("diagonal", [-300, -1, 0, 1, 130])
 def test_what_lies_well_above_the_diagonal_is_skipped(route, diagonal, monkeypatch):
-    monkeypatch.setattr(cublas, "_LEAST_STAIR", 1)
+    monkeypatch.setattr(cublas, "_LEAST_BAND", 1)
     backend = cuda("complex64", route, eager=True)
     a, b = operands(backend, (2, 500, 5), (1, 600, 5), coarse=True)
     total = multiply(backend, pack(backend, Side.A, a), pack(backend, Side.B, b), diagonal=diagonal)

@@ -15,7 +15,7 @@ _HEADERS = "layout.cuh", "number.cuh"
 
 
 def cubin(file: str, capability: str, **constants: int | str) -> bytes:
-    """For a compute capability such as "90". Needs no GPU."""
+    """Compile a file for a compute capability such as "90". This needs no GPU."""
     nvrtc, folder = cupy.cuda.nvrtc, resources.files(__package__)
     source, *headers = (folder.joinpath(name).read_bytes() for name in (file, *_HEADERS))
     architecture = "sm_90a" if capability == "90" else f"sm_{capability}"
@@ -39,5 +39,5 @@ def load(file: str, **constants: int | str) -> Any:
 
 
 def number(dtype: DType) -> dict[str, int | str]:
-    """The constants that make number.cuh's `Number` this type."""
+    """Give the compile-time constants that make number.cuh's `Number` this type."""
     return {"REAL": "float" if np.finfo(dtype).bits == 32 else "double", "PARTS": 1 + (dtype.kind == "c")}

@@ -16,22 +16,22 @@ from dcgemm.core.region import ceil_div, cut, round_up
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _calling = threading.Lock()
 
-# A triangle is a staircase of general products: cuBLAS's own HERK takes neither batches nor two operands.
-_MOST_STAIRS = 16
-_STAIR_ROWS = 64  # a multiple of which fills cuBLAS's tiles
-_LEAST_STAIR = 1 << 30  # terms, so that each call fills the GPU
+# A triangle is covered with general products: cuBLAS's own HERK takes neither batches nor two operands.
+_MOST_BANDS = 16
+_BAND_ROWS = 64  # a multiple of which fills cuBLAS's tiles
+_LEAST_BAND = 1 << 30  # terms, so that each call fills the GPU
 
 
 @functools.cache
 def handle() -> Any:
-    """One for the process. CuPy makes one for each thread, and Dask's threads come and go."""
+    """Give the process's one cuBLAS handle. CuPy makes one for each thread, and threads come and go."""
     return cupy.cuda.cublas.create()
 
 
 def multiply(
     a: DeviceArray, b: DeviceArray, total: DeviceArray | None, result: DeviceArray, diagonal: int | None
 ) -> None:
-    """result = total + A·Bᵀ, on the current stream. Both sums are dense, and may be padded."""
+    """Queue result = total + A·Bᵀ on the current stream. Both sums are dense, and may be padded."""
     stream, batch = cupy.cuda.get_current_stream(), result.shape[:-2]
     gemm = getattr(cupy.cuda.cublas, f"{_PREFIXES[result.dtype.char]}gemmStridedBatched")
     alpha, beta = np.array(1, result.dtype), np.array(total is not None, result.dtype)
@@ -40,27 +40,29 @@ def multiply(
     a, b = (cupy.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     with _calling:
         cupy.cuda.cublas.setStream(handle(), stream.ptr)
-        for rows, columns in _stairs(a, b, diagonal):
+        for rows, columns in _bands(a, b, diagonal):
             # cuBLAS is column-major, so it is asked for the transpose: B·Aᵀ.
             matrices = b[..., columns, :], a[..., rows, :].mT, result[..., rows, columns].mT
             for stack in stacks(batch):
                 left, right, sums = (x[stack] for x in matrices)
-                (op_left, *first), (op_right, *second), (_, *third) = map(_described, (left, right, sums))
+                (op_left, *first), (op_right, *second), (_, *third) = map(
+                    _matrix_arguments, (left, right, sums)
+                )
                 sizes, factors = (*sums.shape[1:], a.shape[-1]), (alpha.ctypes.data, *first, *second)
                 gemm(handle(), op_left, op_right, *sizes, *factors, beta.ctypes.data, *third, len(sums))
 
 
-def _stairs(a: DeviceArray, b: DeviceArray, diagonal: int | None) -> Iterator[tuple[slice, slice]]:
-    """Bands of rows, and the columns that each needs."""
+def _bands(a: DeviceArray, b: DeviceArray, diagonal: int | None) -> Iterator[tuple[slice, slice]]:
+    """Cover the wanted part of the result with bands of rows, each with the columns that it needs."""
     m, n = a.shape[-2], b.shape[-2]
-    stairs = 1 if diagonal is None else max(1, min(_MOST_STAIRS, math.prod(a.shape) * n // _LEAST_STAIR))
-    for rows in cut(range(m), round_up(ceil_div(m, stairs), _STAIR_ROWS)):
+    bands = 1 if diagonal is None else max(1, min(_MOST_BANDS, math.prod(a.shape) * n // _LEAST_BAND))
+    for rows in cut(range(m), round_up(ceil_div(m, bands), _BAND_ROWS)):
         if (width := n if diagonal is None else min(n, rows.stop + diagonal)) > 0:
             yield slice(rows.start, rows.stop), slice(width)
 
 
-def _described(stack: DeviceArray) -> tuple[int, int, int, int]:
-    """The op, address, leading dimension and stride of a stack of matrices."""
+def _matrix_arguments(stack: DeviceArray) -> tuple[int, int, int, int]:
+    """Give the op, address, leading dimension and stride by which cuBLAS takes a stack of matrices."""
     _, rows, columns = stack.shape
     between, down, across = steps(stack)
     if down == 1:

@@ -15,22 +15,22 @@ _THREADS = 256
 
 
 def launch(kernel: Any, count: int, *arguments: Any) -> None:
-    """With a thread for each of `count` elements, on the current stream. The count is its last argument."""
+    """Launch `count` threads of a kernel on the current stream. The count is its last argument."""
     kernel((ceil_div(count, _THREADS),), (_THREADS,), (*arguments, count))
 
 
 def struct(*fields: int) -> Array:
-    """An argument that is a struct of 64-bit integers and addresses."""
+    """Pack 64-bit integers and addresses as one kernel argument."""
     return np.array(fields, np.int64).view([("fields", np.int64, (len(fields),))])
 
 
 def box(values: DeviceArray) -> Array:
-    """number.cuh's `Box`."""
+    """Pack an array's shape and strides as number.cuh's `Box`."""
     return struct(*values.shape, *values.strides)
 
 
 def steps(values: DeviceArray) -> tuple[int, ...]:
-    """Its strides, in elements."""
+    """Give an array's strides in elements."""
     return tuple(stride // values.itemsize for stride in values.strides)
 
 
@@ -40,7 +40,7 @@ def _conjugate(dtype: DType) -> Any:
 
 
 def conjugated(values: DeviceArray, allocate: Allocate) -> DeviceArray:
-    """Of a dense block, with either of its last two axes the fastest."""
+    """Make the conjugate of a dense block, either of whose last two axes may be the fastest."""
     if not values.flags.c_contiguous:
         return conjugated(values.mT, allocate).mT
     twin: DeviceArray = allocate(values.shape, values.dtype)
@@ -61,6 +61,6 @@ def _expand(sample: DType, dtype: DType, rank: int) -> Any:
 
 
 def expand(samples: Array, target: DeviceArray, conjugate: bool) -> None:
-    """The samples are dense, and pinned. The target may have any strides."""
+    """Widen dense samples in pinned host memory into a device array of any strides."""
     kernel = _expand(samples.dtype, target.dtype, target.ndim)
     launch(kernel, target.size, samples.ctypes.data, target.data.ptr, box(target), np.bool_(conjugate))

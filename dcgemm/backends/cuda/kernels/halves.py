@@ -29,7 +29,7 @@ _FLAWS = np.dtype([("lossy", np.uint32), ("uneven", np.uint32)])
 
 @dataclass(frozen=True)
 class Halves:
-    """A (*batch, rows, K) block, as layout.cuh describes it."""
+    """A (*batch, rows, K) block split into fp16 heads and tails, as layout.cuh describes it."""
 
     slabs: DeviceArray  # (*batch, tile, byte)
     rows: DeviceArray  # likewise
@@ -46,10 +46,10 @@ class Halves:
 
 
 def can_multiply(a: Halves, b: Halves) -> bool:
-    """Whether the error of every element will be a few roundings of its Σ|a||b|.
+    """Say whether the split keeps the error of every element to a few roundings of its Σ|a||b|.
 
-    So it is if no row is lossy. And if none is uneven, half of the terms of every sum are so large that
-    what is lost cannot show.
+    It does if no row is lossy. It also does if none is uneven, since half of the terms of every sum are then
+    so large that what is lost cannot show.
     """
     return any(not a.flaws[flaw].any() and not b.flaws[flaw].any() for flaw in ("lossy", "uneven"))
 
@@ -59,7 +59,7 @@ def stages(depth: int, route: Route) -> int:
 
 
 def _tile_bytes(depth: int, route: Route) -> tuple[int, int, int]:
-    """Of the slabs, the rows and the flaws."""
+    """Count the bytes of one tile's slabs, rows and flaws."""
     return stages(depth, route) * _STAGE_BYTES, TILE * _ROW_BYTES, _FLAWS.itemsize
 
 
@@ -69,7 +69,7 @@ def split_bytes(shape: Shape, route: Route) -> int:
 
 
 def constants(route: Route) -> dict[str, int]:
-    """What the CUDA sources leave to this file."""
+    """Give the compile-time constants of split.cu and product.cu."""
     return {
         "TILE": TILE,
         "STAGE_BYTES": _STAGE_BYTES,
@@ -92,7 +92,7 @@ def kernels(route: Route) -> dict[str, Any]:
 
 
 def split(values: DeviceArray, route: Route, allocate: Allocate) -> Halves:
-    """`values` is dense, with either of its last two axes the fastest. Waits for the stream."""
+    """Split a dense block, either of whose last two axes may be the fastest, and wait for the stream."""
     *batch, height, depth = values.shape
     tiles = (*batch, ceil_div(height, TILE))
     memory: DeviceArray = allocate((split_bytes(values.shape, route),), np.dtype(np.uint8))
@@ -113,7 +113,7 @@ def split(values: DeviceArray, route: Route, allocate: Allocate) -> Halves:
 def multiply(
     a: Halves, b: Halves, total: DeviceArray | None, result: DeviceArray, route: Route, diagonal: int | None
 ) -> None:
-    """result = total + A·Bᵀ. Both sums are dense, and padded to whole tiles."""
+    """Queue result = total + A·Bᵀ. Both sums are dense, and padded to whole tiles."""
     batch, (m, n) = result.shape[:-2], result.shape[-2:]
     highest = n if diagonal is None else diagonal
     sizes = tuple(map(np.int32, (m // TILE, n // TILE, a.slabs.shape[-1] // _STAGE_BYTES, highest)))

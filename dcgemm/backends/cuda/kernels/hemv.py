@@ -27,8 +27,8 @@ def kernels(dtype: DType) -> dict[str, Any]:
     return {name: module.get_function(name) for name in ("add_pieces", "round_sums")}
 
 
-def tray_bytes(elements: int) -> int:
-    """Of a tray that is sure to hold a piece of so many elements, whatever its shape."""
+def buffer_bytes(elements: int) -> int:
+    """Size a `PieceBuffer` that holds a piece of so many elements, whatever its shape."""
     return _TABLE_BYTES + elements * _RUN_BYTES
 
 
@@ -36,8 +36,11 @@ def sum_type(dtype: DType) -> DType:
     return np.promote_types(dtype, np.float64)
 
 
-class Tray:
-    """Pieces of a triangle on the device, behind a table of them. A launch costs more than a piece does."""
+class PieceBuffer:
+    """A device buffer that gathers pieces of a triangle, after a table that describes them.
+
+    One launch then serves them all, since a launch costs more than a piece does.
+    """
 
     def __init__(self, nbytes: int, dtype: DType, allocate: Allocate) -> None:
         self._memory: DeviceArray = allocate((nbytes,), BYTE)
@@ -47,8 +50,11 @@ class Tray:
     def clear(self) -> None:
         self.pieces, self._used, self._most_tiles = 0, _TABLE_BYTES, 0
 
-    def put(self, lane: CopyStream, top: int, left: int, values: Array) -> bool:
-        """False if there is no room. A piece lies as it does on the host, which then need not transpose."""
+    def put(self, copier: CopyStream, top: int, left: int, values: Array) -> bool:
+        """Copy a piece in, or return False if there is no room.
+
+        It keeps its order in memory, so the host need not transpose it.
+        """
         down, along = map(abs, values.strides)
         if mirrored := down < along:
             top, left, values = left, top, values.T
@@ -58,8 +64,8 @@ class Tray:
             return False
         target = self._memory[self._used :][: rows * pitch].view(self._dtype).reshape(rows, -1)[:, :columns]
         entry = np.array([target.data.ptr, top, left, rows, columns, mirrored], np.int64)
-        self._memory[self.pieces * _ENTRY_BYTES :][:_ENTRY_BYTES].set(entry.view(BYTE), lane.stream)
-        lane.send(values, target, conjugate=False)
+        self._memory[self.pieces * _ENTRY_BYTES :][:_ENTRY_BYTES].set(entry.view(BYTE), copier.stream)
+        copier.send(values, target, conjugate=False)
         self.pieces += 1
         self._used += rows * pitch
         tiles = ceil_div(rows, _TILE_ROWS) * ceil_div(pitch, _LANES * _RUN_BYTES)

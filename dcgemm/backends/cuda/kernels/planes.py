@@ -11,8 +11,8 @@ from dcgemm.core.region import round_up
 _ALIGNMENT = 64  # elements: cuBLAS is fastest on aligned matrices
 
 
-def room_needed(a: int, b: int, result: int) -> int:
-    """The real numbers in the planes of arrays of these sizes."""
+def scratch_size(a: int, b: int, result: int) -> int:
+    """Count the real numbers in the three planes of each of A, B and the result, given their sizes."""
     return sum(round_up(3 * size, _ALIGNMENT) for size in (a, b, result))
 
 
@@ -28,14 +28,14 @@ def multiply(
     total: DeviceArray | None,
     result: DeviceArray,
     diagonal: int | None,
-    room: DeviceArray,
+    scratch: DeviceArray,
 ) -> None:
-    """As `cublas.multiply`."""
+    """Queue result = total + A·Bᵀ as `cublas.multiply` does, by 3M with its planes in `scratch`."""
     kernels = _kernels(result.dtype, result.ndim)
 
     def planes_like(values: DeviceArray) -> DeviceArray:
-        nonlocal room
-        planes, room = room[: 3 * values.size], room[round_up(3 * values.size, _ALIGNMENT) :]
+        nonlocal scratch
+        planes, scratch = scratch[: 3 * values.size], scratch[round_up(3 * values.size, _ALIGNMENT) :]
         return planes.reshape(3, *values.shape)
 
     def separated(values: DeviceArray) -> DeviceArray:

@@ -25,7 +25,7 @@ def _module(**constants: int) -> Any:
 
 
 class _Sorter:
-    """For entries whose columns are at most `last`. Its calls queue work on the current stream."""
+    """A radix sort of entries whose columns are at most `last`. It queues work on the current stream."""
 
     def __init__(self, columns: DeviceArray, values: DeviceArray, last: int) -> None:
         bits = max(last.bit_length(), 1)
@@ -40,7 +40,7 @@ class _Sorter:
         self._module.get_function(kernel)((blocks or self._tiles,), (_THREADS,), arguments)
 
     def sort(self, *arrays: DeviceArray) -> Sequence[DeviceArray]:
-        """Columns, rows and values."""
+        """Sort the columns, rows and values stably by column, into new arrays."""
         table = cupy.zeros(1 + (self._tiles << self._shifts.step), np.uint32)
         for shift in map(np.int32, self._shifts):
             self.launch("count", arrays[0], self.entries, shift, table[1:])
@@ -53,7 +53,7 @@ class _Sorter:
 def transposed(
     indptr: DeviceArray, indices: DeviceArray, data: DeviceArray, width: int
 ) -> Sequence[DeviceArray]:
-    """The same three arrays of the transpose of a matrix with `width` columns, and at least one entry."""
+    """Give the indptr, indices and data of the transpose of a CSR matrix with at least one entry."""
     sorter, rows = _Sorter(indices, data, width - 1), cupy.empty_like(indices)
     sorter.launch("expand", indptr, np.uint64(len(indptr) - 1), sorter.entries, rows)
     columns, rows, values = sorter.sort(indices, rows, data)
@@ -65,7 +65,10 @@ def transposed(
 def on_device(
     function: Callable[..., Sequence[DeviceArray]], sources: Sequence[Upload], targets: Sequence[Array]
 ) -> None:
-    """From the host and back. The pool is its own, so that the device's memory is free again afterwards."""
+    """Upload the sources, apply `function`, and download its results into the targets.
+
+    It uses a pool of its own, so that the device's memory is free again afterwards.
+    """
     with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
         for result, target in zip(function(*starmap(_uploaded, sources)), targets, strict=True):
             result.get(out=target)
@@ -80,7 +83,7 @@ def _uploaded(length: int, dtype: DType, blocks: Iterable[Array]) -> DeviceArray
 
 
 def sort_on_gpu(arrays: Sequence[Array]) -> Sequence[Array]:
-    """Columns, rows and values on the host, sorted stably in place."""
+    """Sort the host's columns, rows and values stably by column, in place."""
 
     def sort(columns: DeviceArray, rows: DeviceArray, values: DeviceArray) -> Sequence[DeviceArray]:
         return _Sorter(columns, values, int(arrays[0].max())).sort(columns, rows, values)
