@@ -152,7 +152,7 @@ def _without_journal(ours: Ours) -> Any:
         return ""
 
     with (
-        mock.patch.object(zarr_sink, "checksum", no_checksum),
+        mock.patch.multiple(zarr_sink, checksum=no_checksum, own_checksum=no_checksum),
         mock.patch("dcgemm.io.zarr.source.array_fingerprint", return_value="same"),
         mock.patch("dcgemm.io.outputs.run.array_fingerprint", return_value="same"),
         mock.patch.multiple(Lease, put=put_unless_a_record, check=lambda _: None),

@@ -30,7 +30,7 @@ class IOContext:
         """Valid until the next one is taken for the same purpose."""
         purpose, nbytes = self._prefix + purpose, math.prod(shape) * dtype.itemsize
         if purpose not in self._buffers or self._buffers[purpose].size < nbytes:
-            self._buffers.pop(purpose, None)
-            # Compressed chunks differ a little in size. Pages that are never touched cost nothing.
-            self._buffers[purpose] = self.allocate((nbytes + nbytes // 16,), np.dtype(np.uint8))
+            # Compressed chunks differ a little in size, so a buffer that had to grow gets room to spare.
+            spare = 0 if self._buffers.pop(purpose, None) is None else nbytes // 16
+            self._buffers[purpose] = self.allocate((nbytes + spare,), np.dtype(np.uint8))
         return self._buffers[purpose][:nbytes].view(dtype).reshape(shape)

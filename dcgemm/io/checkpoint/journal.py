@@ -12,13 +12,16 @@ from typing import Any
 
 import xxhash
 
-from dcgemm.core.arrays import Bytes
+from dcgemm.core.arrays import Array, Bytes
 from dcgemm.core.region import Region, Shape, ceil_div, cells, intersect, size_of
 from dcgemm.io.checkpoint.lease import RUN_FOLDER, parse_document
 from dcgemm.io.checkpoint.provenance import FORMAT
 from dcgemm.io.sink import Partial
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
+from dcgemm.io.zarr import codec
+
+_FORMAT = 2  # of a record. Version 1 had no checksums of the kind that `own_checksum` gives.
 
 Claim = tuple[Partial, str]
 """What was stored for a write unit, and its checksum."""
@@ -30,6 +33,18 @@ def checksum(*parts: Bytes) -> str:
     for part in parts:
         hashed.update(part)
     return hashed.hexdigest()
+
+
+def own_checksum(crc: Bytes) -> str:
+    """Name a value by the CRC32C in which it ends, which spares a second pass over it."""
+    return f"crc32c:{crc.hex()}"
+
+
+def matches(data: Array, claimed: str) -> bool:
+    """Tell whether a stored value has a checksum of either kind."""
+    if claimed == own_checksum(crc := data[-4:].tobytes()):
+        return codec.checksum(data[:-4]) == crc
+    return claimed == checksum(data.data)
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,7 @@ class Journal:
     def record(self, region: Region, partial: Partial, checksums: Sequence[str]) -> bytes:
         spans, depth = [(span.start, span.stop) for span in region], partial and (partial.start, partial.stop)
         return json.dumps(
-            {"format": FORMAT, "region": spans, "depth": depth, "checksums": checksums}
+            {"format": _FORMAT, "region": spans, "depth": depth, "checksums": checksums}
         ).encode()
 
     def begun(self) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, cells, whole
 from dcgemm.errors import StorageError
-from dcgemm.io.checkpoint.journal import Claim, checksum, covering
+from dcgemm.io.checkpoint.journal import Claim, covering, matches
 from dcgemm.io.context import IOContext
 from dcgemm.io.sink import Partial
 from dcgemm.io.tasks import Mapper, MapTasks
@@ -54,7 +54,7 @@ def _recheck(sink: ZarrSink, batch: Batch, context: IOContext) -> dict[Region, t
     def holds(unit: Region, claim: Claim) -> bool:
         context.check_cancelled()
         data = sink.fetch(sink.key(unit, claim[0]), context)
-        return data is not None and checksum(data.data) == claim[1]
+        return data is not None and matches(data, claim[1])
 
     return {unit: found for unit, claims in batch if (found := covering(claims, partial(holds, unit)))}
 
@@ -62,7 +62,9 @@ def _recheck(sink: ZarrSink, batch: Batch, context: IOContext) -> dict[Region, t
 def _copy(sink: ZarrSink, batch: Batch, context: IOContext) -> None:
     def intact(key: str, claims: Set[Claim]) -> memoryview | None:
         data = sink.fetch(key, context)
-        return data.data if data is not None and (None, checksum(data.data)) in claims else None
+        if data is None or not any(matches(data, claimed) for partial, claimed in claims if not partial):
+            return None
+        return data.data
 
     for unit, claims in batch:
         context.check_cancelled()

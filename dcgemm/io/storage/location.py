@@ -28,6 +28,7 @@ Stamps = Iterable[tuple[str, str]]
 """Keys, each with a text that changes when its value does."""
 
 ALL = slice(None)
+_CHUNK_KEY = re.compile(r"c?[\d./]*")
 
 
 def is_url(path: str) -> bool:
@@ -37,7 +38,7 @@ def is_url(path: str) -> bool:
 
 def is_chunk(key: str) -> bool:
     """Tell whether Zarr could give this name to a chunk or a folder of them: c/0/1, c.0.1, 0.1 or 0/1."""
-    return all(part.isdigit() for part in key.removeprefix("c").replace("/", ".").split(".") if part)
+    return _CHUNK_KEY.fullmatch(key) is not None
 
 
 def local_path(path: str) -> str:

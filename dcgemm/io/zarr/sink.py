@@ -11,7 +11,7 @@ from dcgemm.core.arrays import BYTE, Array, Bytes, Piece
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, cells, index, shape_of, whole
 from dcgemm.errors import StorageError
-from dcgemm.io.checkpoint.journal import Journal, checksum
+from dcgemm.io.checkpoint.journal import Journal, checksum, own_checksum
 from dcgemm.io.checkpoint.lease import Lease
 from dcgemm.io.context import IOContext
 from dcgemm.io.sink import Partial
@@ -42,6 +42,7 @@ class ZarrSink:
 
     def filling(self, region: Region, partial: Partial, context: IOContext) -> Iterator[Piece]:
         checksums, durable = [], self.staging and not partial
+        ends_in_crc = partial or (self.format.plain and self.format.plain.checksummed)
         for unit in cells(region, self.layout.unit):
             parts: list[Bytes]
             if partial:
@@ -51,7 +52,7 @@ class ZarrSink:
                 yield unit, (buffer := self.format.blank(unit, context))[index(whole(shape_of(unit)))]
                 parts = self.format.encode(unit, buffer)
                 context.counts["bytes_written"] += math.prod(self.layout.unit) * self.layout.itemsize
-            checksums.append(checksum(*parts))
+            checksums.append(own_checksum(parts[-1]) if ends_in_crc else checksum(*parts))
             self.lease.put(self.key(unit, partial), *parts, durable=durable)
             del parts  # before the next is encoded
         record = self.journal.record(region, partial, checksums)
