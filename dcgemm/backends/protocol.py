@@ -39,6 +39,9 @@ class Space(Protocol):
     def view(self, memory: Any, dtype: DType) -> Array:
         """A new flat array over all of that memory, which its own views keep alive."""
 
+    def pinned(self, allocate: Allocate) -> Allocate:
+        """Wrap an allocator of host memory, so that its arrays are copied to and from here directly."""
+
 
 class Buffer(Protocol):
     """Opaque outside its back end."""
@@ -99,10 +102,11 @@ class Backend(Protocol[Packed, Sum]):
         as "device", and a product that its tuned kernel could not be trusted with in "fallbacks".
         """
 
-    def unpack(self, total: Sum, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: Sum, region: Region, room: Array | None = None) -> Iterator[Piece]:
         """Pieces that cover some (*batch, M, N) of the sum once, counted from the region's corner.
 
-        They lie on the host, and the caller must not change them.
+        They lie on the host, and the caller must not change them. `room` is where the caller will put them,
+        so a back end that has to copy them may do that, and yield `room` itself.
         """
 
 

@@ -72,5 +72,5 @@ class ReferenceBackend:
             result[..., ~np.tri(rows, columns, diagonal, dtype=bool)] = np.nan
         return result
 
-    def unpack(self, total: Array, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: Array, region: Region, room: Array | None = None) -> Iterator[Piece]:
         yield whole(shape_of(region)), total[index(region)]

@@ -91,7 +91,7 @@ class ProductBuilder(Builder[Share | Fold]):
     def _share(self, share: Share) -> Iterator[Instruction]:
         problem, tiling = self.plan.problem, self.plan.tiling
         finisher = problem.epilogue.finisher(self, share)
-        for cells in self._strips(share.patch) if share.depth else ():
+        for cells in map(finisher.in_order, self._strips(share.patch)) if share.depth else ():
             yield from finisher.begin(cells)
             sums: dict[Region, dict[int, Key]] = defaultdict(dict)
             for step in divide(share.depth, tiling.step_depth):

@@ -139,7 +139,7 @@ class CpuBackend:
             )
         return PaddedSum(new)
 
-    def unpack(self, total: PaddedSum, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: PaddedSum, region: Region, room: Array | None = None) -> Iterator[Piece]:
         values = total.data.mT if self.tile.transposed else total.data
         yield whole(shape_of(region)), values[index(region)]
 

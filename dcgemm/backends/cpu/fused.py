@@ -172,7 +172,7 @@ class FusedBackend:
                     )
         return result
 
-    def unpack(self, total: Array, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: Array, region: Region, room: Array | None = None) -> Iterator[Piece]:
         yield whole(shape_of(region)), total[index(region)]
 
     def _parts(

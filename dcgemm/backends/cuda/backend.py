@@ -15,10 +15,10 @@ from dcgemm.backends.cuda.kernels import cublas, elements, halves, planes
 from dcgemm.backends.cuda.library import DeviceArray, cupy
 from dcgemm.backends.cuda.model import CudaModel, choose_route
 from dcgemm.backends.cuda.routes import Route
-from dcgemm.backends.cuda.streams import borrowed_stream
+from dcgemm.backends.cuda.streams import borrowed_stream, pinned
 from dcgemm.backends.model import Side
 from dcgemm.backends.protocol import Cancellation
-from dcgemm.core.arrays import Allocate, DType, Piece
+from dcgemm.core.arrays import Allocate, Array, DType, Piece
 from dcgemm.core.region import Region, Shape, index, round_up
 from dcgemm.errors import ComputeError
 
@@ -46,6 +46,9 @@ class DeviceSpace:
 
     def view(self, memory: Any, dtype: DType) -> DeviceArray:
         return cupy.ndarray((memory.size // dtype.itemsize,), dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def pinned(self, allocate: Allocate) -> Allocate:
+        return lambda shape, dtype: pinned(allocate(shape, dtype))
 
 
 def empty(shape: Shape, dtype: DType) -> DeviceArray:
@@ -144,9 +147,9 @@ class CudaBackend:
             )
         return new
 
-    def unpack(self, total: DeviceSum, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: DeviceSum, region: Region, room: Array | None = None) -> Iterator[Piece]:
         with borrowed_stream() as copier:
-            yield from copier.download(total.data[index(region)])
+            yield from copier.download(total.data[index(region)], room)
 
     # The stages of `pack` and `multiply`, which work on the current stream. Profiles time them apart.
 

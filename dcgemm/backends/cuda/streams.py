@@ -8,6 +8,7 @@ transpose them.
 import contextlib
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -19,8 +20,33 @@ from dcgemm.core.arrays import Allocate, Array, DType, Piece
 from dcgemm.core.region import Region, Shape, cells, index, leading, whole
 
 STAGING_BYTES = 8 << 20
+_LEAST_PINNED = 1 << 20  # bytes: a smaller buffer is staged sooner than it is pinned
 _LONGEST_PITCH = 2**31 - 1
 _AHEAD_OF_PRODUCTS = -1  # a stream's priority
+
+
+def pinned(values: Array) -> Array:
+    """Pin an array for as long as it or a view of it lives, so that its values need no staging."""
+    if values.nbytes < _LEAST_PINNED:
+        return values
+    flat = np.frombuffer(values.data, values.dtype)  # every view keeps this one alive
+    cupy.cuda.runtime.hostRegister(flat.ctypes.data, flat.nbytes, 0)
+    weakref.finalize(flat, _unpin, values).atexit = False
+    return flat.reshape(values.shape)
+
+
+def _unpin(values: Array) -> None:
+    cupy.cuda.runtime.hostUnregister(values.ctypes.data)
+
+
+def _needs_no_staging(values: Array, box: DeviceArray) -> bool:
+    runtime = cupy.cuda.runtime
+    return (
+        values.dtype == box.dtype
+        and values.flags.c_contiguous
+        and max(box.strides) <= _LONGEST_PITCH
+        and runtime.pointerGetAttributes(values.ctypes.data).type == runtime.memoryTypeHost
+    )
 
 
 class CopyStream:
@@ -48,7 +74,12 @@ class CopyStream:
             self.send(*((values.mT, target.mT) if flipped else (values, target)), conjugate)
         return block
 
-    def download(self, values: DeviceArray) -> Iterator[Piece]:
+    def download(self, values: DeviceArray, room: Array | None = None) -> Iterator[Piece]:
+        if room is not None and _needs_no_staging(room, values):
+            self._copy(room, values, to_device=False)
+            self.stream.synchronize()
+            yield whole(room.shape), room
+            return
         for strip in _strips(values):
             part = values[index(strip)]
             self._copy(staged := self._staged(part), part, to_device=False)
@@ -59,6 +90,10 @@ class CopyStream:
         """Copy values to the device. The last transfer runs on after the return, during the next read."""
         if values.dtype.names:
             self._send_samples(values, target, conjugate)
+            return
+        if not conjugate and _needs_no_staging(values, target):
+            self._copy(values, target, to_device=True)
+            self.stream.synchronize()
             return
         for strip in map(index, _strips(target)):
             self.stream.synchronize()

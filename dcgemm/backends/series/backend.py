@@ -150,7 +150,7 @@ class SeriesBackend:
             self.evaluate(wanted.table, padded[0], padded[-count:], cancellation)
         return Rows(sums, a.span, b.final)
 
-    def unpack(self, total: Rows, region: Region) -> Iterator[Piece]:
+    def unpack(self, total: Rows, region: Region, room: Array | None = None) -> Iterator[Piece]:
         *batch, functions, columns = region
         sums = total.part((*batch, columns)).data
         for (rows, *outer, inner), values in (

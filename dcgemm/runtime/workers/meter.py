@@ -10,6 +10,8 @@ import psutil
 
 from dcgemm.io.storage.retry import retries
 
+_MEMORY_INTERVAL = 20_000_000  # nanoseconds between looks at the resident memory
+
 
 class Meter:
     """Every figure only grows, so readings may arrive twice or out of order. Times are in nanoseconds.
@@ -26,14 +28,15 @@ class Meter:
         """`arithmetic` is the stream that does not touch storage."""
         self._arithmetic, self._process = arithmetic, psutil.Process()
         self._totals, self._taken, self._running = Counter[str](), Counter[str](), Counter[str]()
-        self._until = self._resident = 0
+        self._until = self._resident = self._looked = 0
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def timing(self, stream: str) -> Iterator[None]:
+        resident = self._resident or self._process.memory_info().rss
         with self._lock:
             if not self._until:
-                self._until, self._resident = time.monotonic_ns(), self._process.memory_info().rss
+                self._until, self._resident = time.monotonic_ns(), resident
             self._catch_up()
             self._running[stream] += 1
         start, retried = time.thread_time_ns(), retries.get()
@@ -51,11 +54,13 @@ class Meter:
             self._totals.update(counts)
 
     def read(self) -> dict[str, int]:
+        self._look_at_memory()
         with self._lock:
             return dict(self._reading())
 
     def take(self) -> Counter[str]:
         """What has been added since the last time."""
+        self._look_at_memory()
         with self._lock:
             counts = self._reading() - self._taken
             self._taken += counts
@@ -64,9 +69,14 @@ class Meter:
     def _reading(self) -> Counter[str]:
         if self._until:
             self._catch_up()
-            grown = self._process.memory_info().rss - self._resident
-            self._totals["memory"] = max(self._totals["memory"], grown)
         return self._totals
+
+    def _look_at_memory(self) -> None:
+        """Not under the lock: the system call gives up the GIL, and every task would queue behind it."""
+        if self._until and (now := time.monotonic_ns()) - self._looked > _MEMORY_INTERVAL:
+            self._looked, grown = now, self._process.memory_info().rss - self._resident
+            with self._lock:
+                self._totals["memory"] = max(self._totals["memory"], grown)
 
     def _catch_up(self) -> None:
         passed = time.monotonic_ns() - self._until

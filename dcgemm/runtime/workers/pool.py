@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dcgemm.backends.protocol import Space
-from dcgemm.core.arrays import Array, DType
+from dcgemm.core.arrays import Allocate, Array, DType
 from dcgemm.core.region import Shape
 
 _SMALL = 64 << 10
@@ -36,6 +36,9 @@ class _HostSpace:
 
     def view(self, memory: mmap.mmap, dtype: DType) -> Array:
         return np.frombuffer(memory, dtype)
+
+    def pinned(self, allocate: Allocate) -> Allocate:
+        return allocate
 
 
 class _Reserved(NamedTuple):
@@ -67,19 +70,33 @@ class Pool:
             self._changed.wait_for(lambda: self._closed or self._make_room(nbytes), _PATIENCE)
             reserved = next((idle for idle in reversed(self._idle) if idle.nbytes == nbytes), None)
             if reserved is None:
-                reserved = _Reserved(nbytes, self._space.reserve(nbytes))
                 self.held += nbytes
             else:
                 self._idle.remove(reserved)
+        # Not under the lock: a system call gives up the GIL, and every task would queue behind it.
+        reserved = reserved or self._reserve(nbytes)
         flat = self._space.view(reserved.memory, dtype)
         weakref.finalize(flat, self._give_back, reserved).atexit = False  # every view keeps `flat` alive
         return flat.reshape(shape)
+
+    @property
+    def for_chunks(self) -> Allocate:
+        """What allocates the buffers of readers and writers, which the limit does not count."""
+        return self._space.pinned(mapped)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._idle.clear()
             self._changed.notify_all()
+
+    def _reserve(self, nbytes: int) -> _Reserved:
+        try:
+            return _Reserved(nbytes, self._space.reserve(nbytes))
+        except BaseException:
+            with self._changed:
+                self.held -= nbytes
+            raise
 
     def _make_room(self, nbytes: int) -> bool:
         if any(idle.nbytes == nbytes for idle in self._idle):

@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from dcgemm.backends.protocol import Cancellation
+from dcgemm.core.arrays import Allocate
 from dcgemm.errors import WorkerUnavailableError
 from dcgemm.io.context import IOContext
 from dcgemm.runtime.stage import Needs, StageSpec
 from dcgemm.runtime.workers import malloc
 from dcgemm.runtime.workers.meter import Meter
-from dcgemm.runtime.workers.pool import Pool, mapped
+from dcgemm.runtime.workers.pool import Pool
 
 S = TypeVar("S", bound=StageSpec)
 
@@ -43,7 +44,9 @@ class Workspace(Generic[S]):
         self.spec, self.terms, self._leave_slot = spec, terms, leave_slot
         self.pool = Pool(terms.needs.memory.buffers, terms.needs.space)
         self.cancellation = Cancellation()
-        self._contexts = {stream: _contexts(count) for stream, count in terms.needs.contexts.items()}
+        self._contexts = {
+            stream: _contexts(count, self.pool.for_chunks) for stream, count in terms.needs.contexts.items()
+        }
         reads_for_itself = "product" in self._contexts and not terms.needs.space
         self.meter = Meter(None if reads_for_itself else "product")
         self._running = 0
@@ -106,10 +109,10 @@ class Workspace(Generic[S]):
         self._relax_malloc()
 
 
-def _contexts(count: int) -> "queue.LifoQueue[IOContext]":
+def _contexts(count: int, allocate: Allocate) -> "queue.LifoQueue[IOContext]":
     contexts: queue.LifoQueue[IOContext] = queue.LifoQueue()
     for _ in range(count):
-        contexts.put(IOContext(mapped))
+        contexts.put(IOContext(allocate))
     return contexts
 
 

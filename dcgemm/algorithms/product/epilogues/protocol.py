@@ -39,6 +39,10 @@ class Finisher(ABC):
     def __init__(self, builder: "ProductBuilder", share: Share) -> None:
         self.builder, self.share = builder, share
 
+    def in_order(self, cells: Sequence[Cell]) -> Sequence[Cell]:
+        """Order a strip's blocks, which come row by row. None may precede one above it or to its left."""
+        return cells
+
     @abstractmethod
     def begin(self, cells: Sequence[Cell]) -> Iterator[Instruction]:
         """Come before the products of a strip of blocks."""

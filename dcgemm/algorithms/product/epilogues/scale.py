@@ -53,6 +53,18 @@ class Combines(Finisher):
         self._users: Counter[Region] = Counter()
         self._sums: dict[Region, Sequence[Key]] = {}
 
+    def in_order(self, cells: Sequence[Cell]) -> Sequence[Cell]:
+        """Grow a square from the corner, so that the first pads that arrive make the most products."""
+        plan = self.builder.plan
+        if plan.tiling.step_depth < plan.problem.depth:  # the account of memory then relies on rows
+            return cells
+
+        def distance(cell: Cell) -> tuple[int, ...]:
+            *batch, row, column = (span.start for span in within(cell[0], self.share.patch))
+            return *batch, max(row, column)
+
+        return sorted(cells, key=distance)
+
     def begin(self, cells: Sequence[Cell]) -> Iterator[Instruction]:
         plan = self.builder.plan
         along = [list(dict.fromkeys(spans)) for spans in zip(*(block for _, block in cells), strict=True)]
@@ -105,8 +117,10 @@ def combine(
     def assemble(part: Region, target: Array) -> None:
         for block, splits in zip(blocks, sums, strict=True):
             if size_of(shared := intersect(block, part)):
-                terms = (spec.backend.unpack(split, within(shared, block)) for split in splits)
-                scale(add_up(terms, target[index(within(shared, part))]), spec.alpha)
+                taken, room = within(shared, block), target[index(within(shared, part))]
+                first = spec.backend.unpack(splits[0], taken, room)
+                others = (spec.backend.unpack(split, taken) for split in splits[1:])
+                scale(add_up(itertools.chain([first], others), room), spec.alpha)
 
     with workspace.moving("combine") as context, np.errstate(all="ignore"):
         addend = sent
