@@ -22,7 +22,9 @@ def run(
     as_json: bool,
 ) -> None:
     m, n, k = shape
-    resources = Resources((threads or CPU_COUNT,) * workers, memory, workers > 1, device_memory or 0)
+    resources = Resources(
+        (threads or CPU_COUNT,) * workers, memory, workers > 1, device_memory or 0, threads=workers == 1
+    )
     sizes = (batch, m, n) if batch else (m, n)
     made = plan_sizes(sizes, k, result_dtype([], [], dtype), chunk, resources, gflops and gflops * 1e9)
     figures = made.to_dict()

@@ -26,6 +26,7 @@ class Resources:
     memory: int  # bytes that the job may use on every one of them
     remote: bool = False  # other processes than the caller's, which may come and go
     device_memory: int = 0  # likewise on each one's GPU; 0 if the job runs on their cores
+    threads: bool = False  # the one worker is the caller's own threads, which need no scheduler
 
     @property
     def buffer_memory(self) -> int:

@@ -70,11 +70,13 @@ class ThreadLink:
         self._changed, self._running, self._closed = threading.Condition(), 0, False
         with self._changed:
             self._add(Task(workspace_key(self.token), partial(open_workspace, spec, terms)), "workspace", 0)
+            self._dispatch()
 
     def submit(self, tasks: Sequence[tuple[Submit, int]]) -> None:
         with self._changed:
             for submit, priority in tasks:
                 self._add(submit.task, submit.stream, -priority, submit.sends_receipt)
+            self._dispatch()
 
     def send(self, key: Key, block: Array) -> None:
         raise AssertionError("threads read the caller's arrays in place")
@@ -104,35 +106,43 @@ class ThreadLink:
 
     def _start(self, node: _Node) -> None:
         heapq.heappush(self._ready[node.stream], node)
-        if self._free[node.stream]:
+
+    def _next(self) -> _Node | None:
+        """Take the most urgent task that may start."""
+        heads = (ready[0] for stream, ready in self._ready.items() if ready and self._free[stream])
+        if node := min(heads, default=None):
+            heapq.heappop(self._ready[node.stream])
             self._free[node.stream] -= 1
             self._running += 1
-            _in_thread(partial(self._work, node.stream))
+        return node
 
-    def _work(self, stream: str) -> None:
-        while self._run_next(stream):
-            pass
+    def _dispatch(self) -> None:
+        while node := self._next():
+            _in_thread(partial(self._work, [node]))
 
-    def _run_next(self, stream: str) -> bool:
-        with self._changed:
-            if not self._ready[stream]:
-                self._free[stream] += 1
-                self._running -= 1
-                self._changed.notify_all()
-                return False
-            node = heapq.heappop(self._ready[stream])
+    def _work(self, held: list[_Node]) -> None:
+        """Run tasks until none may start. A list holds each, so that no frame keeps its value alive."""
+        while held:
+            held = self._run(held.pop())
+
+    def _run(self, node: _Node) -> list[_Node]:
         node.run()
         with self._changed:
+            self._free[node.stream] += 1
+            self._running -= 1
             users, node.users = node.users or [], None
             for user in users:
                 user.missing -= 1
                 if not user.missing and not self._closed:
                     self._start(user)
-        if stream != "workspace":
+            following = self._next()
+            self._dispatch()
+            self._changed.notify_all()
+        if node.stream != "workspace":
             self._notify(
                 node.task.key, partial(_outcome, node.value if node.sends_receipt else None, node.error)
             )
-        return True
+        return [following] if following else []
 
 
 # Daemons, unlike the standard pool's, so that a store that hangs cannot keep the process from exiting.

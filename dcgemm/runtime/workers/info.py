@@ -154,7 +154,8 @@ class Workers:
         budgets = [info.budget(self.memory) for info in self.infos]
         if self.memory and (sharing := sum(info.local for info in self.infos)):
             budgets.append(self.memory // sharing)  # workers in the caller's process share one budget
-        return Resources(tuple(info.slots for info in self.infos), min(budgets), self.remote)
+        slots, threads = tuple(info.slots for info in self.infos), self.infos[0].address == THIS_PROCESS
+        return Resources(slots, min(budgets), self.remote, threads=threads)
 
     @property
     def gpu_resources(self) -> Resources:

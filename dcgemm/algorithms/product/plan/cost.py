@@ -17,10 +17,19 @@ from dcgemm.core.layout import Layout
 from dcgemm.core.region import ceil_div
 from dcgemm.core.resources import Resources
 
-_TASK_SECONDS = 4e-3  # of a worker's cores
-_SCHEDULER_SECONDS = 2.1e-3  # per task, one at a time for the whole cluster
-_HOP_SECONDS = 8e-3  # from the end of a task to the start of one that waited for it
-_DEVICE_TASK_SECONDS = 10e-3  # beside a GPU, one at a time: readers and writers contend for the GIL
+
+class Overheads(NamedTuple):
+    """What it costs to run a task, in seconds."""
+
+    task: float  # of a worker's cores
+    serial: float  # of the scheduler, or of the GIL: one task at a time for all workers
+    hop: float  # from the end of a task to the start of one that waited for it
+    beside_device: (
+        float  # one at a time on a worker with a GPU, whose readers and writers contend for the GIL
+    )
+
+
+_ON_DASK, _ON_THREADS = Overheads(4e-3, 2.1e-3, 8e-3, 10e-3), Overheads(0.4e-3, 0.3e-3, 0.5e-3, 1.5e-3)
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 
 _MOST_STEPS = 128  # per share: the scheduler remembers every task behind a partial sum
@@ -39,11 +48,16 @@ class Cost:
     steady: float = 0  # seconds, were the steps shared out evenly
     tail: float = 0  # the uneven end of the last wave
     ramp: float = 0  # to fill and drain the pipeline
+    serial: float = 0  # to schedule all the tasks
 
     def seconds(self, imbalance: float | None = None) -> float:
         """`imbalance` is the last worker's time over the mean, if it is known better than `tail` guesses."""
         working = self.steady + self.tail if imbalance is None else self.steady * imbalance
-        return _smooth_max(working, self.tasks * _SCHEDULER_SECONDS) + self.ramp
+        return _smooth_max(working, self.serial) + self.ramp
+
+
+def overheads_on(resources: Resources) -> Overheads:
+    return _ON_THREADS if resources.threads else _ON_DASK
 
 
 def worker_rate(kernel: KernelModel, resources: Resources) -> float:
@@ -74,7 +88,8 @@ def cost(
     problem: Problem, out: Layout, kernel: KernelModel, resources: Resources, tiling: Tiling, memory: int
 ) -> Cost:
     slots, handovers = max(resources.slots), len(resources.slots) - 1
-    workers = sum(resources.slots) / slots
+    workers, overheads = sum(resources.slots) / slots, overheads_on(resources)
+    hop = overheads.hop
     patches = count(problem, tiling.patch)
     blocks = count(problem, tiling.patch, tiling.pad, tiling.block)
     steps, grains = (max(1, ceil_div(problem.depth, length)) for length in (tiling.step_depth, tiling.grain))
@@ -89,29 +104,39 @@ def cost(
     if not problem.depth:
         lanes = min(tiling.writers, STEPS_IN_FLIGHT * results.tasks / patches) * min(workers, patches)
         counts = round(combines.tasks), round(addend.nbytes), round(results.nbytes)
-        steady = combines.tasks * (combines.task_seconds + _HOP_SECONDS) / lanes
-        return Cost(longest, shares, blocks, *counts, combines.seconds, steady, 0, _HOP_SECONDS)
+        steady = combines.tasks * (combines.task_seconds + hop) / lanes
+        return Cost(
+            longest,
+            shares,
+            blocks,
+            *counts,
+            combines.seconds,
+            steady,
+            0,
+            hop,
+            combines.tasks * overheads.serial,
+        )
 
     reads = factor_reads(problem, kernel, tiling, len(resources.slots))
     pads, longest_pad = sum(reads[1:], reads[0]), max(read.task_seconds for read in reads)
     products = blocks * ceil_div(problem.depth, tiling.depth)
     if grains > steps:  # a cut inside a step makes two of it
         products += handovers * blocks // patches
-    load = _Load(pads, longest_pad, products, combines, results.tasks, patches, steps)
+    load = _Load(pads, longest_pad, products, combines, results.tasks, patches, steps, overheads)
     if isinstance(kernel, DeviceModel):
         work, step, ramp = _pace_on_device(problem, kernel, tiling, load, slots, workers)
     else:
         work, step, ramp = _pace_on_cores(problem, kernel, tiling, load, slots, workers)
     ramp += memory / problem.epilogue.fresh_rate / slots
     if cuts:  # the last fold reads its partial sums one after another
-        ramp += results.task_seconds * (1 + min(cuts, workers)) / 2 + 3 * _HOP_SECONDS
+        ramp += results.task_seconds * (1 + min(cuts, workers)) / 2 + 3 * hop
 
     # Workers finish within a grain of each other, unless there are too few grains to go round.
     tail = step * steps / grains * max(0.75, 1 - patches * grains / workers) if handovers else 0
 
     read, steady = round(pads.nbytes + addend.nbytes), step * load.all_steps / workers
     counts = round(load.tasks), read, round(results.nbytes)
-    return Cost(longest, shares, blocks, *counts, work, steady, tail, ramp)
+    return Cost(longest, shares, blocks, *counts, work, steady, tail, ramp, load.tasks * overheads.serial)
 
 
 @dataclass(frozen=True)
@@ -125,6 +150,7 @@ class _Load:
     results: float  # those of the combines that write no partial sum
     patches: int
     steps: int  # of each patch
+    overheads: Overheads
 
     @property
     def all_steps(self) -> int:
@@ -147,39 +173,38 @@ def _pace_on_cores(
     problem: Problem, kernel: KernelModel, tiling: Tiling, load: _Load, slots: int, workers: float
 ) -> _Pace:
     pads, combines, arithmetic = load.pads, load.combines, _product_seconds(problem, kernel, tiling)
+    hop = load.overheads.hop
     work, product = arithmetic + pads.seconds + combines.seconds, arithmetic / load.products
     reading = pads.task_seconds * pads.tasks / load.all_steps / tiling.readers
     writing = combines.task_seconds * combines.tasks / load.all_steps / tiling.writers
     written = max(combines.task_seconds / load.steps, writing)
-    passage = max(load.longest_pad, reading) + product + 3 * _HOP_SECONDS + written
+    passage = max(load.longest_pad, reading) + product + 3 * hop + written
     step = _smooth_max(
-        (work + load.tasks * _TASK_SECONDS) / load.all_steps / slots,
+        (work + load.tasks * load.overheads.task) / load.all_steps / slots,
         passage / STEPS_IN_FLIGHT,
         reading,
         writing,
-        product + _HOP_SECONDS if load.steps > 1 else 0,
+        product + hop if load.steps > 1 else 0,
         # With no product to spare, a slot waits for the scheduler after each.
-        (product + _HOP_SECONDS) * chains(tiling) / slots
-        if load.steps > 1 and chains(tiling) <= slots
-        else 0,
+        (product + hop) * chains(tiling) / slots if load.steps > 1 and chains(tiling) <= slots else 0,
     )
     # The first products wait for their pads, the last ends alone, and its combines follow it.
     first_pads = min(2 * math.sqrt(slots), pads.tasks / min(workers, load.all_steps))
     last_combines = min(slots / 2, load.results / load.patches)
     ramp = pads.idle(first_pads, tiling.readers, slots) + combines.idle(last_combines, tiling.writers, slots)
-    return _Pace(work, step, ramp + product * (1 - 1 / slots) / 2 + 4 * _HOP_SECONDS)
+    return _Pace(work, step, ramp + product * (1 - 1 / slots) / 2 + 4 * hop)
 
 
 def _pace_on_device(
     problem: Problem, kernel: DeviceModel, tiling: Tiling, load: _Load, cores: int, workers: float
 ) -> _Pace:
     pads, combines, block = load.pads, load.combines, tuple(map(min, tiling.block, tiling.patch))
-    product = kernel.product_seconds(block, tiling.depth)
+    product, hop = kernel.product_seconds(block, tiling.depth), load.overheads.hop
     # Blocks at the edges are smaller, but may be no quicker: they fill the device less.
     in_full = problem.flops / (problem.step_flops * math.prod(block) * tiling.depth)
     elements = pads.nbytes / max(problem.a.itemsize, problem.b.itemsize)
     work = product * (in_full + load.products) / 2 + kernel.pad_seconds(elements, pads.tasks)
-    computing = _smooth_max(work, load.tasks * _DEVICE_TASK_SECONDS) / load.all_steps
+    computing = _smooth_max(work, load.tasks * load.overheads.beside_device) / load.all_steps
 
     def moving(tasks: Transfer, nbytes: float, contexts: int) -> float:
         """The seconds that one worker would take for them all."""
@@ -193,12 +218,12 @@ def _pace_on_device(
     earlier = (
         1 - min(1, workers / load.patches)
     ) / load.steps  # patches per step, but for each worker's last
-    passage = read + computing + 3 * _HOP_SECONDS + written * earlier
+    passage = read + computing + 3 * hop + written * earlier
     step = _smooth_max(computing, reading + writing * earlier, passage / STEPS_IN_FLIGHT)
     stall = max(written - 2 * computing, 0) * earlier if load.steps > 1 else 0
 
     last = max(computing + combines.task_seconds, product + written)
-    return _Pace(work, step + stall, max(read + last - step, 0) + 4 * _HOP_SECONDS)
+    return _Pace(work, step + stall, max(read + last - step, 0) + 4 * hop)
 
 
 def _with_partial_sums(results: Transfer, cuts: float) -> Transfer:

@@ -13,7 +13,7 @@ from fractions import Fraction
 from typing import Any
 
 from dcgemm.algorithms.product.plan.assignment import Assignment
-from dcgemm.algorithms.product.plan.cost import Cost
+from dcgemm.algorithms.product.plan.cost import Cost, overheads_on
 from dcgemm.algorithms.product.plan.memory import DEVICE_PAGE, PARTIALS_HELD, chains
 from dcgemm.algorithms.product.plan.planner import ProductPlan
 from dcgemm.algorithms.product.plan.tiling import Tiling
@@ -135,6 +135,7 @@ def plan_hemv(
         tasks=matrices * (2 * shares + 2),
         bytes_read=stored + math.prod(vectors.shape) * vectors.itemsize,
         bytes_written=math.prod(layout.shape) * layout.itemsize,
+        serial=matrices * (2 * shares + 2) * overheads_on(resources).serial,
         work=arithmetic if on_device else work,
         steady=work / min(readers * len(resources.slots), shares * matrices),
     )
