@@ -20,6 +20,7 @@ def main() -> None:
         hermitian_kernels,
         instruments,
         kernels,
+        memory,
         methods,
         monitoring,
         processes,
@@ -40,7 +41,7 @@ def main() -> None:
         "sweep": stores.sweep,
         "slow-store": stores.slow_store,
         "latency": processes.latency,
-        "memory": processes.memory,
+        "memory": memory.memory,
         "planning": processes.planning,
         "scaling": clusters.scaling,
         "3m": methods.study,
@@ -84,6 +85,7 @@ def main() -> None:
     )
     parser.add_argument("--case", action="append", default=[], help="only the cases with this name")
     parser.add_argument("--first", type=int, metavar="N", help="only the first N cases of each suite")
+    parser.add_argument("--seeds", type=_seeds, default=(), help="of the fault campaign, such as 7,100-399")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--shrink", type=int, default=1, help="divide every length, to try the suites out")
     parser.add_argument("--folder", help="for the matrices (default: the temporary folder)")
@@ -95,8 +97,13 @@ def main() -> None:
     for name in arguments.suites or default:
         print(f"\n## {name}\n", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            only = tuple(arguments.case)
-            suites[name](Bench(Path(folder), arguments.repeats, arguments.shrink, only, arguments.first))
+            chosen = tuple(arguments.case), arguments.first, arguments.seeds
+            suites[name](Bench(Path(folder), arguments.repeats, arguments.shrink, *chosen))
+
+
+def _seeds(text: str) -> list[int]:
+    spans = [list(map(int, part.split("-"))) for part in text.split(",")]
+    return [seed for span in spans for seed in range(span[0], span[-1] + 1)]
 
 
 if __name__ == "__main__":

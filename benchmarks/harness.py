@@ -8,7 +8,7 @@ import shutil
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +52,7 @@ class Bench:
     shrink: int
     only: tuple[str, ...]
     most: int | None = None  # cases of each suite
+    seeds: Sequence[int] = ()  # of the fault campaign
 
     def cases(self, cases: Iterable[Case]) -> Iterator[Case]:
         chosen = (case.shrunk(self.shrink) for case in cases if not self.only or case.name in self.only)

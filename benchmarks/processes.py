@@ -1,16 +1,13 @@
-"""What only a fresh process can show: start-up times and peak memory."""
+"""What only a fresh process can show: start-up times, and the cost of planning."""
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import dcgemm
-from benchmarks.cases import DEEP, SQUARE, cube
 from benchmarks.harness import Bench, heading, noise, row
 
 # Runs the command line twice, and reports what the second run adds to the process that the first warmed up.
@@ -59,40 +56,6 @@ def latency(bench: Bench) -> None:
     times = bench.race({"cold": cold, "warm": partial(_python, "-c", first)})
     row("a new process's first product, compiling", times["cold"])
     row("the same, from Numba's cache", times["warm"])
-
-
-def memory(bench: Bench) -> None:
-    heading(
-        "from the command line",
-        "data, GiB",
-        "budget, MiB",
-        "plan",
-        "measured",
-        "÷ plan",
-        "seconds",
-        "read ÷ bound",
-    )
-    wide = replace(cube(4096, 4096, 4096, chunk=1024), memory="256MiB")
-    tenfold = replace(cube(13000, 13000, 13000, chunk=1024), memory="256MiB")
-    deeper = replace(DEEP, name="deep × 10", a=(512, 2621440), b=(2621440, 512))
-    for case in bench.cases([SQUARE, wide, tenfold, DEEP, deeper]):
-        small = replace(bench, folder=bench.folder / "small").stored(
-            replace(case, a=(8, 8), a_chunks=(8, 8), b=(8, 8), b_chunks=(8, 8))
-        )
-        operands = bench.stored(case)
-        job = ["gemm", operands.a, operands.b, operands.out, "--memory", case.memory]
-        plan = json.loads(_python("-m", "dcgemm", *job, "--dry-run", "--json"))
-        bench.warm_page_cache()
-        report = _measured(["gemm", small.a, small.b, small.out, "--overwrite"], job)
-        shutil.rmtree(operands.out)
-        data = 8 * (plan["m"] * plan["k"] + plan["k"] * plan["n"] + plan["m"] * plan["n"]) / 2**30
-        sizes = (round(size / 2**20) for size in (plan["memory"], plan["peak_memory"], report["added"]))
-        ratios = (
-            report["added"] / plan["peak_memory"],
-            report["seconds"],
-            report["bytes_read"] / plan["bytes_read_bound"],
-        )
-        row(case.name, data, *sizes, *ratios)
 
 
 def planning(bench: Bench) -> None:

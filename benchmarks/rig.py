@@ -124,6 +124,8 @@ class Cluster:
     def hang(self, **others: BaseProcess) -> HangError:
         """Has each process print its threads' stacks. One that is frozen prints none."""
         for name, process in (others | {"scheduler": self.scheduler} | self.workers).items():
+            if not process:
+                continue
             print(f"\n{name}:", file=sys.stderr, flush=True)
             send(process, signal.SIGUSR1)
             time.sleep(1)

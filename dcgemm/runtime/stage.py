@@ -67,6 +67,7 @@ class Submit:
     amount: int = 0  # of the plan's work that it does
     succeeds: Key | None = None  # a partial sum that it carries on, and whose bytes it takes over
     block: Region | None = None  # of the result, to which its work goes
+    waits: bool = False  # for all earlier tasks, though it does not depend on them
 
     @property
     def sends_receipt(self) -> bool:

@@ -114,6 +114,8 @@ class Window:
     def _fits(self, instruction: Submit | Send) -> bool:
         if not self._unfinished:  # nothing would ever make room
             return True
+        if isinstance(instruction, Submit) and instruction.waits:
+            return False
         room = not instruction.nbytes or self._bytes + instruction.nbytes <= self._needs.memory.window
         return room and self._products < 2 * self._needs.products
 

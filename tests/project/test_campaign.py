@@ -13,7 +13,7 @@ SEEDS = 2, 4, 7
 def test_random_faults_give_no_wrong_result_harmed_input_or_hang(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "faults", f"--folder={tmp_path}"]
     done = subprocess.run(
-        [*command, *(f"--case={seed}" for seed in SEEDS)],
+        [*command, f"--seeds={','.join(map(str, SEEDS))}"],
         cwd=Path(__file__).resolve().parents[2],
         capture_output=True,
         text=True,

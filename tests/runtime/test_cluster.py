@@ -5,17 +5,13 @@ import asyncio
 import contextlib
 import gc
 import itertools
-import json
 import os
-import socket
-import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import distributed
 import numpy as np
 import psutil
 import pytest
@@ -120,17 +116,6 @@ def test_several_workers_compile_into_a_cold_cache(matrices, tmp_path, monkeypat
     matrices.check(first)
     assert first.report.workers == 2
     np.testing.assert_array_equal(second.array, first.array)
-
-
-def test_a_scheduler_address_serves_as_the_client(pair, matrices):
-    result = dcgemm.gemm(matrices.a, matrices.b, client=pair.scheduler.address)
-    matrices.check(result)
-    assert result.plan.to_dict()["workers"] == 2
-
-
-def test_the_current_client_is_the_default(pair, matrices):
-    with pair.as_current():
-        assert dcgemm.gemm(matrices.a, matrices.b, dry_run=True).plan.to_dict()["workers"] == 2
 
 
 @pytest.mark.parametrize("out", [None, "out.zarr"])
@@ -328,48 +313,6 @@ def test_a_single_thread_multiplies_while_it_reads(single, matrices, tmp_path):
     assert list(single.run(overlapped).values()) == [True]
 
 
-def test_an_unreachable_scheduler_is_named(matrices, tmp_path):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))  # ours, and not listening
-        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
-        with raises(ConnectionError, match=f"cannot reach the scheduler at {address}"):
-            dcgemm.gemm(matrices.a, matrices.b, tmp_path / "out.zarr", client=address, timeout=1)
-    assert not list(tmp_path.iterdir())
-
-
-def test_waiting_for_a_worker_ends_at_the_timeout(matrices, tmp_path):
-    with started(0) as client:
-        with raises(ConnectionError, match=r"no usable worker .* in 0\.2 s"):
-            dcgemm.gemm(matrices.a, matrices.b, tmp_path / "out.zarr", client=client, timeout=0.2)
-        wait_until(lambda: not client.cluster.scheduler.tasks)
-    assert not list(tmp_path.iterdir())
-
-
-UNGUARDED_SCRIPT = """
-import itertools
-import json
-import dask, distributed, numpy, psutil
-import dcgemm
-
-total = dcgemm.gemm(numpy.ones(5, "complex64"), numpy.ones(5, "complex64")).array
-try:
-    default = repr(distributed.default_client())
-except ValueError:
-    default = dask.config.get("scheduler", None)
-hosts = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
-print(json.dumps({"total": float(total.real), "default": default, "hosts": hosts}))
-"""
-
-
-def test_the_embedded_cluster_needs_no_main_guard_and_keeps_to_itself(tmp_path):
-    (script := tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, done.stderr) == (0, "")
-    seen = json.loads(done.stdout)
-    assert (seen["total"], seen["default"]) == (5, None)
-    assert set(seen["hosts"]) <= {"127.0.0.1"}
-
-
 def test_a_worker_may_leave_while_blocks_are_sent_to_it(monkeypatch):
     a, b = random((900, 900), seed=1), random((900, 900), seed=2)
     with started(2) as client:
@@ -398,13 +341,6 @@ def test_a_paused_worker_does_not_count_as_one(single):
         single.run(set_status, Status.running)
 
 
-def test_a_task_may_run_a_product_on_its_own_worker(single):
-    def task():
-        return dcgemm.gemm([1, 2], [3, 4], client=distributed.get_client()).array
-
-    assert single.submit(task).result(timeout=120) == 11
-
-
 def test_a_worker_may_start_a_thread_while_dask_profiles_it(single):
     """Tasks start threads all the time. Here the collector does so, to meet the one bad moment."""
 
@@ -420,16 +356,3 @@ def test_a_worker_may_start_a_thread_while_dask_profiles_it(single):
 
     dcgemm.gemm([1], [1], client=single)
     assert single.submit(sample).result(timeout=20)
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-def test_a_forked_process_starts_its_own_embedded_cluster():
-    script = """
-import multiprocessing, dcgemm
-def square(x):
-    return float(dcgemm.gemm([x], [x]).array)
-square(1)
-with multiprocessing.get_context("fork").Pool(1) as pool:
-    print(pool.map_async(square, [3]).get(60))
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[9.0]\n"

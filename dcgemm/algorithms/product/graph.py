@@ -11,6 +11,7 @@ from dask.typing import Key
 from dcgemm.algorithms.product import tasks
 from dcgemm.algorithms.product.epilogues.protocol import Cell
 from dcgemm.algorithms.product.folds import Fold
+from dcgemm.algorithms.product.plan.memory import MOST_STEPS
 from dcgemm.algorithms.product.plan.planner import ProductPlan
 from dcgemm.algorithms.product.plan.tiling import divide
 from dcgemm.algorithms.product.spec import Factor, ProductSpec
@@ -72,6 +73,15 @@ class ProductBuilder(Builder[Share | Fold]):
             self._pads[side, region] = task.key
         return self._pads[side, region]
 
+    def detach(self, key: Key, nbytes: int) -> Generator[Instruction, None, Key]:
+        """Give a sum a new key that depends on no other, so that a scheduler forgets the tasks behind it."""
+        name = next(self._serial)
+        giving = self.task("product", tasks.set_aside, name, TaskRef(key))
+        taking = self.task("product", tasks.take_up, name)
+        yield from (Submit(giving, "product"), Release(key), Release(giving.key))
+        yield Submit(taking, "product", nbytes, waits=True)
+        return taking.key
+
     def keep_pads(self, needed: Set[tuple[Side | None, Region]]) -> Iterator[Instruction]:
         """Release all others."""
         yield from (Release(self._pads.pop(pad)) for pad in self._pads.keys() - needed)
@@ -91,10 +101,14 @@ class ProductBuilder(Builder[Share | Fold]):
     def _share(self, share: Share) -> Iterator[Instruction]:
         problem, tiling = self.plan.problem, self.plan.tiling
         finisher = problem.epilogue.finisher(self, share)
+        steps = itertools.count()
         for cells in map(finisher.in_order, self._strips(share.patch)) if share.depth else ():
             yield from finisher.begin(cells)
             sums: dict[Region, dict[int, Key]] = defaultdict(dict)
             for step in divide(share.depth, tiling.step_depth):
+                if (number := next(steps)) and not number % MOST_STEPS:
+                    yield from finisher.detach()
+                    yield from self._detach_sums(sums)
                 splits, last = list(divide(step, tiling.depth)), step.stop == share.depth.stop
                 product = finisher.last_product if last else self.product
                 yield from self.keep_pads(
@@ -107,6 +121,11 @@ class ProductBuilder(Builder[Share | Fold]):
                     if last:
                         yield from finisher.add(block, list(totals.values()))
         yield from finisher.end()
+
+    def _detach_sums(self, sums: dict[Region, dict[int, Key]]) -> Iterator[Instruction]:
+        for block, totals in sums.items():
+            for split, total in totals.items():
+                totals[split] = yield from self.detach(total, self.plan.kernel.sum_bytes(shape_of(block)))
 
     def _strips(self, patch: Region) -> Iterator[list[Cell]]:
         """Yield the cells that are computed together. Most patches are one strip."""

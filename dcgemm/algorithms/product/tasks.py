@@ -10,6 +10,7 @@ from dcgemm.backends.model import Side
 from dcgemm.backends.protocol import Buffer, PackedBuffer
 from dcgemm.core.arrays import Array, Piece
 from dcgemm.core.region import Region, shape_of, whole, within
+from dcgemm.errors import WorkerUnavailableError
 from dcgemm.io.context import IOContext
 from dcgemm.io.sink import Partial
 from dcgemm.runtime.stage import Receipt
@@ -61,6 +62,17 @@ def product(
         )
     workspace.cancellation.check()
     return result
+
+
+def set_aside(workspace: Workspace[ProductSpec], name: int, value: Buffer) -> None:
+    workspace.set_aside[name] = value
+
+
+def take_up(workspace: Workspace[ProductSpec], name: int) -> Buffer:
+    """Give the value that was set aside. If Dask has lost it, the executor gives the work out again."""
+    if name not in workspace.set_aside:
+        raise WorkerUnavailableError("a partial sum was lost")
+    return workspace.set_aside.pop(name)
 
 
 def fold(

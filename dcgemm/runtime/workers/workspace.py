@@ -8,7 +8,7 @@ import queue
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -44,6 +44,7 @@ class Workspace(Generic[S]):
         self.spec, self.terms, self._leave_slot = spec, terms, leave_slot
         self.pool = Pool(terms.needs.memory.buffers, terms.needs.space)
         self.cancellation = Cancellation()
+        self.set_aside: dict[Hashable, Any] = {}  # values on their way between tasks that Dask must not link
         self._contexts = {
             stream: _contexts(count, self.pool.for_chunks) for stream, count in terms.needs.contexts.items()
         }

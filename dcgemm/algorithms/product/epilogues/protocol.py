@@ -47,6 +47,10 @@ class Finisher(ABC):
     def begin(self, cells: Sequence[Cell]) -> Iterator[Instruction]:
         """Come before the products of a strip of blocks."""
 
+    def detach(self) -> Iterator[Instruction]:
+        """Have the builder detach whatever is carried from strip to strip."""
+        return iter(())
+
     def last_product(
         self, cell: Cell, wanted: int, k: range, total: Key | None
     ) -> Generator[Instruction, None, Key]:

@@ -114,6 +114,11 @@ class _Reductions(Finisher):
             key = yield from self._gather("product", carry, self._bytes(self._region), 0)
             self._reduced = {key: self._region}
 
+    def detach(self) -> Iterator[Instruction]:
+        for key in list(self._reduced):
+            region = self._reduced.pop(key)
+            self._reduced[(yield from self.builder.detach(key, self._bytes(region)))] = region
+
     def last_product(
         self, cell: Cell, wanted: int, k: range, total: Key | None
     ) -> Generator[Instruction, None, Key]:

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dcgemm.algorithms.product.plan.memory import STEPS_IN_FLIGHT, chains
+from dcgemm.algorithms.product.plan.memory import MOST_STEPS, STEPS_IN_FLIGHT, chains
 from dcgemm.algorithms.product.plan.tiling import Tiling, count, padded, pieces
 from dcgemm.algorithms.product.plan.traffic import Transfer, addend_reads, factor_reads, result_writes
 from dcgemm.algorithms.product.problem import Problem
@@ -32,7 +32,6 @@ class Overheads(NamedTuple):
 _ON_DASK, _ON_THREADS = Overheads(4e-3, 2.1e-3, 8e-3, 10e-3), Overheads(0.4e-3, 0.3e-3, 0.5e-3, 1.5e-3)
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 
-_MOST_STEPS = 128  # per share: the scheduler remembers every task behind a partial sum
 _LEAST_SHARE_SECONDS = 2.0
 
 
@@ -80,7 +79,7 @@ def share_steps(
         _LEAST_SHARE_SECONDS * max(resources.slots) / (term_seconds * math.prod(batch) * m * n),
     )
     wanted = math.inf if out.resident and not resources.remote else depth / tiling.step_depth
-    shares = max(int(steps / max(wanted, 1)), ceil_div(steps, _MOST_STEPS))
+    shares = max(int(steps / max(wanted, 1)), ceil_div(steps, MOST_STEPS))
     return ceil_div(steps, shares)
 
 

@@ -11,6 +11,7 @@ from dcgemm.core.resources import Resources
 from dcgemm.runtime.memory import Footprint
 
 STEPS_IN_FLIGHT = 2
+MOST_STEPS = 128  # behind a partial sum: a scheduler remembers every task that led to it
 PRODUCTS_QUEUED = 2  # on a GPU, so that it need not wait for Python between them
 PARTIALS_HELD = 4  # per patch: one being written, two being folded, and their sum
 
@@ -72,7 +73,7 @@ def footprint(
     running = 0 if one_step else min(sums, at_once * block)
     running += at_once * kernel.working_bytes(tuple(map(min, tiling.block, patch)), tiling.depth)
     reader = max(problem.a.scratch, problem.b.scratch) + kernel.scratch
-    tasks = 3 * chains(tiling) * share_steps * finishing.strips  # at most, behind the partial sums of a share
+    tasks = 3 * chains(tiling) * min(share_steps * finishing.strips, MOST_STEPS)
     records = 0 if resources.remote else tasks * _TASK_RECORD
     scratch += tiling.readers * reader + records
     if not on_device:
