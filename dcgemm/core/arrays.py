@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcgemm.core.region import Region, Shape, cells, index, leading, whole
+from dcgemm.errors import InputTypeError
 
 Array = NDArray[Any]
 DType = np.dtype[Any]

@@ -72,7 +72,8 @@ def take_up(workspace: Workspace[ProductSpec], name: int) -> Buffer:
     """Give the value that was set aside. If Dask has lost it, the executor gives the work out again."""
     if name not in workspace.set_aside:
         raise WorkerUnavailableError("a partial sum was lost")
-    return workspace.set_aside.pop(name)
+    value: Buffer = workspace.set_aside.pop(name)
+    return value
 
 
 def fold(

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from dcgemm.errors import InputValueError
 
 _METRES = {"", "m", "meter", "meters", "metre", "metres"}

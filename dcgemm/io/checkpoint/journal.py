@@ -15,7 +15,6 @@ import xxhash
 from dcgemm.core.arrays import Array, Bytes
 from dcgemm.core.region import Region, Shape, ceil_div, cells, intersect, size_of
 from dcgemm.io.checkpoint.lease import RUN_FOLDER, parse_document
-from dcgemm.io.checkpoint.provenance import FORMAT
 from dcgemm.io.sink import Partial
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
