@@ -22,7 +22,7 @@ from dcgemm.core.options import checked
 from dcgemm.errors import InputValueError
 
 from . import simulation
-from .geometry import directions_of, frequencies_of, positions_of, steering
+from .geometry import angles_of, directions_of, frequencies_of, positions_of, steering
 from .named import Array, Axes, Named, first
 from .outcome import Outcome
 from .steps import Steps
@@ -31,6 +31,7 @@ from .weighting import described, factors_of
 from .workflow import Workflow
 
 _STORING = 200  # multiply-adds that take as long as writing an element and reading it back
+_REVIEWED = 1 << 18  # powers in memory at once
 
 
 def run(
@@ -50,12 +51,15 @@ def run(
     weights: Any = None,
     weight_axes: Axes = None,
     exclude: Any = None,
+    input_samples: str | None = None,
+    input_slice: Any = None,
     simulate: bool | int | str = False,
     plot: Any = None,
     **options: Any,
 ) -> Outcome:
     """Write each beam's `power`, for each `integrate` samples. See docs/workflows/beamform.md."""
     workflow = Workflow("beamform", out, plot, options)
+    voltages = workflow.viewed(voltages, input_samples, input_slice)
     if simulate:
         simulation.refuse(
             voltages=voltages,
@@ -71,13 +75,15 @@ def run(
     data = open_voltages(workflow, voltages, axes, reserved)
     factors = factors_of(workflow, data, flags, weights, weight_axes, exclude)
     cut, dtype = integrations(data, factors, integrate), workflow.complex_type(data)
-    positions, directions = positions_of(positions, data.sizes["antenna"]), directions_of(directions)
-    frequencies = frequencies_of(frequency, channel_width, data.sizes)
+    positions, directions = (
+        positions_of(positions, data.sizes["antenna"]),
+        directions_of(directions, workflow.budget),
+    )
+    frequencies = frequencies_of(frequency, channel_width, data.sizes, workflow.budget)
     vectors = steering(directions, positions, frequencies, "beam", dtype)
     if not 0 <= (loading := checked("loading", loading, float)) < math.inf:
         raise InputValueError(f"loading={loading}: expected a share of the mean power, such as 1e-3")
-    east, north, up = directions.T
-    azimuth, elevation = np.degrees([np.arctan2(east, north), np.arctan2(up, np.hypot(east, north))])
+    azimuth, elevation = angles_of(directions).T
 
     def compute(steps: Steps) -> None:
         beams = _Beams(steps, cut, vectors, dtype)
@@ -207,14 +213,21 @@ def _mvdr(
 
 
 def _review(workflow: Workflow, azimuth: Array, elevation: Array, mvdr: bool) -> None:
-    """Of the first integration."""
+    """Find the strongest beam of the first integration, in a sample of its channels."""
     power = workflow.result("power")
     axes = *power.others("channel", "beam"), "channel", "beam"
-    step = -(-power.sizes.get("channel", 1) * len(azimuth) // (1 << 18))
-    shown = power.read(axes, (*first(axes[:-2]), slice(None, None, step))).reshape(-1, len(azimuth))
-    mean = np.ma.masked_invalid(shown).mean(axis=0).filled(np.nan)
-    if np.isfinite(mean).any():
-        beam = int(np.nanargmax(mean))
-        where = {"azimuth": round(azimuth[beam].item(), 3), "elevation": round(elevation[beam].item(), 3)}
-        workflow.outcome.summary["strongest"] = {"beam": beam, **where, "power": mean[beam].item()}
-    workflow.draw(shown, mean, step, azimuth, elevation, mvdr)
+    step = -(-power.sizes.get("channel", 1) * len(azimuth) // _REVIEWED)
+
+    def read(beams: slice) -> tuple[Array, Array]:
+        shown = power.read(axes, (*first(axes[:-2]), slice(None, None, step), beams))
+        shown = shown.reshape(-1, shown.shape[-1])
+        return shown, np.ma.masked_invalid(shown).mean(axis=0).filled(np.nan)
+
+    strongest = -math.inf
+    for start in range(0, len(azimuth), _REVIEWED):
+        if ((mean := read(slice(start, start + _REVIEWED))[1]) > strongest).any():
+            beam, strongest = start + int(np.nanargmax(mean)), np.nanmax(mean).item()
+            where = {"azimuth": round(azimuth[beam].item(), 3), "elevation": round(elevation[beam].item(), 3)}
+            workflow.outcome.summary["strongest"] = {"beam": beam, **where, "power": strongest}
+    if workflow.plot:
+        workflow.draw(*read(slice(None)), step, azimuth, elevation, mvdr)

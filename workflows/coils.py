@@ -41,6 +41,8 @@ def run(
     weights: Any = None,
     weight_axes: Axes = None,
     exclude: Any = None,
+    input_samples: str | None = None,
+    input_slice: Any = None,
     simulate: bool | int | str = False,
     plot: Any = None,
     **options: Any,
@@ -49,6 +51,7 @@ def run(
     workflow = Workflow("coils", out, plot, options)
     if virtual_coils is not None and energy is not None:
         raise InputValueError("give virtual_coils or energy, not both")
+    kspace = workflow.viewed(kspace, input_samples, input_slice)
     if simulate:
         simulation.refuse(kspace=kspace, axes=axes)
         kspace = simulation.phantom(workflow, simulate)

@@ -55,6 +55,8 @@ def run(
     weights: Any = None,
     weight_axes: Axes = None,
     exclude: Any = None,
+    input_samples: str | None = None,
+    input_slice: Any = None,
     simulate: bool | int | str = False,
     plot: Any = None,
     **options: Any,
@@ -64,6 +66,7 @@ def run(
     pixels, extent = checked("pixels", pixels, count), checked("extent", extent, float)
     if not 0 < extent <= 1 or not 1 < pixels <= 1 << 16:
         raise InputValueError("expected an extent above 0 and at most 1, and 2 to 65,536 pixels")
+    visibilities = workflow.viewed(visibilities, input_samples, input_slice)
     if simulate:
         simulation.refuse(visibilities=visibilities, axes=axes, frequency=frequency, positions=positions)
         visibilities, frequency, positions = simulation.sky(workflow, simulate)
@@ -76,7 +79,7 @@ def run(
         frequency = own_frequency if frequency is None else frequency
     antennas, dtype = data.sizes["antenna"], workflow.complex_type(data)
     positions = positions_of(positions, antennas)
-    frequencies = frequencies_of(frequency, channel_width, data.sizes)
+    frequencies = frequencies_of(frequency, channel_width, data.sizes, workflow.budget)
     factors += factors_of(workflow, data, flags, weights, weight_axes, exclude)
     if lofar.is_station_file(gains):
         gains = lofar.open_gains(workflow, gains, lofar.subband_of(visibilities, subband), antennas)
@@ -104,7 +107,7 @@ def run(
     return workflow.outcome
 
 
-def _open(workflow: Workflow, given: Any, axes: Axes) -> tuple[Named, list[Named], Array | None]:
+def _open(workflow: Workflow, given: Any, axes: Axes) -> tuple[Named, list[Named], Any]:
     """An output of `correlate` brings its weights and frequencies along."""
     group = workflow.group_at(given) if isinstance(given, str | os.PathLike) else given
     group = group.group if isinstance(group, Outcome) else group
@@ -117,7 +120,7 @@ def _open(workflow: Workflow, given: Any, axes: Axes) -> tuple[Named, list[Named
     if not data.sizes["antenna"] == data.sizes["antenna_2"] > 1:
         raise InputValueError(f"visibilities has the axes {data.sizes}. Expected square matrices")
     weights = [Named(workflow.open("weight", members["weight"]), data.axes)] if "weight" in members else []
-    return data, weights, np.asarray(dcgemm.open(members["frequency"])) if "frequency" in members else None
+    return data, weights, members.get("frequency")
 
 
 def _direction(grid: Array, pixel: Array, part: Array) -> Array:

@@ -92,12 +92,16 @@ def named(name: str, view: dcgemm.View, axes: Axes, keyword: str, *usual: Sequen
         axes = list(map(str, view.dims)) if all(view.dims) else next(fitting, None)
     if axes is None:
         raise InputValueError(f"{name} has the shape {view.shape}. Name its axes in order, with {keyword}")
-    names = tuple(map(_spelled, axes.replace(",", " ").split() if isinstance(axes, str) else axes))
+    names = axis_names(axes)
     if len(names) != view.ndim or len(set(names)) < len(names):
         raise InputValueError(
             f"{keyword}={','.join(names)!r}: {name} needs a different name for each axis of {view.shape}"
         )
     return Named(view, names)
+
+
+def axis_names(axes: str | Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(_spelled, axes.replace(",", " ").split() if isinstance(axes, str) else axes))
 
 
 def stored(array: Any, axes: Sequence[str]) -> Named:

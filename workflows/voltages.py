@@ -11,12 +11,13 @@ import dcgemm
 from dcgemm.core.options import checked, count
 from dcgemm.errors import InputTypeError, InputValueError
 
-from .named import Axes, Named, named
+from .named import Axes, Named, axis_names, named
 from .steps import Steps
 from .weighting import combined
 from .workflow import Workflow
 
 BASELINE = "antenna", "antenna_2"
+_NOT_PARTS = "time", "antenna", "channel", "polarisation"
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Integrations:
 
 def open_voltages(workflow: Workflow, given: Any, axes: Axes, reserved: Sequence[str]) -> Named:
     view = workflow.open("voltages", given)
-    if view.dtype.kind != "c":
+    if view.dtype.kind != "c" and not _is_real(view, axes):
         if view.shape[-1:] != (2,) or view.dtype.kind == "u":
             raise InputTypeError(
                 f"voltages is {view.dtype} of shape {view.shape}: neither complex, nor signed pairs (re, im) "
@@ -58,6 +59,13 @@ def open_voltages(workflow: Workflow, given: Any, axes: Axes, reserved: Sequence
     voltages = named("voltages", view, axes, "axes", ("time", "antenna"), ("time", "antenna", "channel"))
     voltages.require("voltages", ("time", "antenna"), ("sample", "start", "antenna_2", *reserved))
     return voltages
+
+
+def _is_real(view: dcgemm.View, axes: Axes) -> bool:
+    """A last axis of 2 is (re, im), unless its name says that it is another."""
+    names = view.dims if axes is None else axis_names(axes)
+    is_named = len(names) == view.ndim > 0 and axis_names([str(names[-1])])[0] in _NOT_PARTS
+    return is_named and view.shape[-1] == 2 and view.dtype.kind != "u"
 
 
 def integrations(

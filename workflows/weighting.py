@@ -23,7 +23,7 @@ def factors_of(
     receiver: str = "antenna",
 ) -> list[Named]:
     """`axes` are those of the flags and of the weights. `exclude` lists indices along `receiver`."""
-    factors = []
+    factors = workflow.absence(data)
     for name, given in (("flags", flags), ("weights", weights)):
         if given is not None:
             view = workflow.open(name, given)

@@ -4,17 +4,20 @@ import importlib.util
 import os
 import shutil
 import tempfile
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import zarr
 
 import dcgemm
 from dcgemm.core.options import Options
 from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.view_flags import with_views
 
 from .named import Named, stored
 from .outcome import Outcome
@@ -25,7 +28,14 @@ _OF_ONE_ARRAY = "chunks", "shards", "compressors", "dims", "run_id"
 
 class Workflow:
     def __init__(self, name: str, out: Any, plot: Any, options: Mapping[str, Any]) -> None:
-        self.name, self.given, self.options = name, dict(options), Options.parse(options)
+        self.flags_absent = str(options.get("missing")).lower() == "flag"
+        self.name, self.given = name, dict(options)
+        if self.flags_absent:
+            self.given["missing"] = "fill"
+        self.options = Options.parse(self.given)
+        self.budget = self.options.memory or psutil.virtual_memory().total // 2
+        self._indexes: dict[str, tuple[str, Any]] = {}  # of xarray's inputs, with the first that had each
+        self._data: dcgemm.View | None = None
         for option in _OF_ONE_ARRAY:
             if options.get(option) is not None:
                 raise InputTypeError(f"{option} describes one array, and a workflow writes several")
@@ -44,10 +54,21 @@ class Workflow:
         """Open an input, which the result then depends on."""
         if given is None:
             raise InputValueError(f"{name} is missing. Give it, or simulate it")
-        if hasattr(given, "drop_vars"):  # xarray's coordinates would clash with ours
+        if hasattr(given, "drop_vars") and given.coords:  # xarray's coordinates would clash with ours
+            self._check_coordinates(name, given)
             given = given.drop_vars(list(given.coords))
         self._inputs[name] = dcgemm.open(given, storage_options=self.options.storage_options)
         return self._inputs[name]
+
+    def viewed(self, given: Any, samples: Any, index: Any) -> Any:
+        """Apply `input_samples` and `input_slice` to the main input."""
+        flags = {"input": given, "input_samples": samples, "input_slice": index}
+        return with_views(flags | {"storage_options": self.options.storage_options})["input"]
+
+    def absence(self, data: Named) -> list[Named]:
+        """Give the factor that flags the data's absent chunks, if that is asked for."""
+        self._data = data.values
+        return [Named(self.open("present", data.values.present()), data.axes)] if self.flags_absent else []
 
     def group_at(self, path: Any) -> zarr.Group | None:
         storage_options = self.options.storage_options if "://" in (path := _absolute(path)) else None
@@ -80,6 +101,7 @@ class Workflow:
         self.outcome.reports = {
             name: report for name, report in job.reports.items() if name in steps.products
         }
+        self._warn_of_absent_chunks(job)
         if self.options.report and (report := Path(self.options.report)).exists():
             for name in self.outcome.reports:  # where programs look for each product's page
                 shutil.copyfile(report, report.with_stem(f"{report.stem}-{Path(name).name}"))
@@ -96,6 +118,30 @@ class Workflow:
             from . import plots  # Matplotlib is optional
 
             plots.save(getattr(plots, self.name)(*arguments), self.plot)
+
+    def _check_coordinates(self, name: str, given: Any) -> None:
+        for axis, index in given.indexes.items():
+            first, known = self._indexes.setdefault(axis, (name, index))
+            if len(known) == len(index) and not known.equals(index):
+                raise InputValueError(
+                    f"{first} and {name} have different coordinates along {axis!r}. Align them first, with "
+                    "xarray.align or reindex"
+                )
+        warnings.warn(
+            f"the result will not have the coordinates of {name} ({', '.join(map(str, given.coords))}). Pass "
+            "frequencies as frequency, and drop the others with drop_vars",
+            stacklevel=1,
+        )
+
+    def _warn_of_absent_chunks(self, job: dcgemm.Job) -> None:
+        """The reports also count those of the flags, which are as they should be."""
+        counted = any(report.absent_chunks for report in job.reports.values())
+        if counted and not self.given.get("missing") and self._data and not self._data.present().all():
+            warnings.warn(
+                "the input has absent chunks, which were read as its fill value and so lower each mean. With "
+                'missing="flag" they get no weight, and with missing="fill" this warning goes',
+                stacklevel=1,
+            )
 
 
 def _absolute(place: Any) -> str:

@@ -15,6 +15,7 @@ from dcgemm.io.formats.csr import is_sparse, open_csr
 from dcgemm.io.formats.lazy import DaskSource
 from dcgemm.io.operand import Operand
 from dcgemm.io.outputs.destination import open_output
+from dcgemm.io.outputs.group import Member
 from dcgemm.io.outputs.protocol import Output
 from dcgemm.io.storage.location import Location
 from dcgemm.runtime.job import Job, Performed
@@ -35,7 +36,10 @@ class Call:
         return open_output(self.out, self.options)
 
     def opener(self, name: str) -> Opener:
-        return Opener(name, self.options, None if self.out is None else self.output.location, self.lazy)
+        if self.out is None:
+            return Opener(name, self.options, None, self.lazy)
+        whole = self.out.group if isinstance(self.out, Member) else self.output
+        return Opener(name, self.options, whole.location, self.lazy)
 
     def dense(self, name: str, given: Any) -> Operand:
         """Open an operand of numbers, or of records that stand for complex samples."""
@@ -81,8 +85,6 @@ def started(name: str, options: Options, out: Location | None = None) -> Iterato
 
 def result_of(performed: Performed) -> Result:
     (operation, plan, report, _), contents = performed, performed.operation.contents
-    if report:
-        return Result(operation.output.array(), report, plan, contents.dims, contents.coordinates)
-    return Result(
-        None, None, plan, contents.dims, contents.coordinates, operation.output.planned(contents, plan.chunks)
-    )
+    output = operation.output
+    array, planned = (output.array(), None) if report else (None, output.planned(contents, plan.chunks))
+    return Result(array, report, plan, contents.dims, contents.coordinates, planned, contents.units)

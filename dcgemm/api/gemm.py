@@ -10,7 +10,7 @@ from dcgemm.algorithms.product.epilogues.reduce import Reduce
 from dcgemm.algorithms.product.operation import Multiplication
 from dcgemm.algorithms.product.statement import Product
 from dcgemm.algorithms.sparse.product import SparseMultiplication, has_sparse_factor
-from dcgemm.api.arguments.product import check_op, check_scalars, oriented, state_product
+from dcgemm.api.arguments.product import check_op, check_scalars, oriented, refuse_other_sum, state_product
 from dcgemm.api.call import Call, perform
 from dcgemm.api.result import Result
 from dcgemm.api.types import CallOptions, Op, OperandLike, OutLike, SparseLike
@@ -97,6 +97,7 @@ def gemm(
 def state_gemm(call: Call, a: Any, b: Any, c: Any, alpha: Any, beta: Any, op_a: str, op_b: str) -> Product:
     scalars, ops = check_scalars(alpha, beta, c), (check_op("op_a", op_a), check_op("op_b", op_b))
     left, right = oriented(call.dense("a", a), call.dense("b", b), ops)
+    refuse_other_sum(left, right)
     addend = None if c is None else call.dense("c", c)
     parameters = {"operation": "gemm", "op_a": ops[0], "op_b": ops[1]}
     return state_product(left, right, addend, *scalars, call.options, parameters)
@@ -124,4 +125,5 @@ def _powers(product: Product, reduce: str | None, integrate: int | None) -> Prod
         labels=(*product.labels[:-1], product.labels[-1].sliced(slice(None, None, length))),
         parameters=product.parameters | {"reduce": "power", "integrate": length},
         epilogue=Reduce(Reduction(length)),
+        units=2 * product.units,
     )

@@ -14,6 +14,7 @@ from dcgemm.algorithms.blockwise import Blockwise, Mapped
 from dcgemm.api.arguments.dtypes import lengths, require_numbers
 from dcgemm.api.call import Call
 from dcgemm.core.arrays import DType
+from dcgemm.core.limits import check_axes
 from dcgemm.core.options import checked
 from dcgemm.core.region import Shape
 from dcgemm.errors import InputTypeError, InputValueError
@@ -35,6 +36,8 @@ def state_map(function: Any, given: Any, core: Any, key: Any, shape: Any, call: 
     several = given if isinstance(given, tuple) else (given,)
     names = [f"x[{number}]" for number in range(len(several))] if isinstance(given, tuple) else ["x"]
     opened = [call.dense(name, x) for name, x in zip(names, several, strict=True)]
+    for x in opened:
+        check_axes(x.name, x.shape)
     cores = checked("core", core, partial(_cores, [x.shape for x in opened]))
     count = max(len(x.shape) - n for x, n in zip(opened, cores, strict=True))
     operands = [

@@ -17,6 +17,7 @@ from dcgemm.api.hemm import hemm
 from dcgemm.api.result import Result
 from dcgemm.api.types import CallOptions, OperandLike
 from dcgemm.core.options import Options
+from dcgemm.core.units import plain
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.workers.chunk_cache import Cached, ChunkCaches
@@ -101,7 +102,7 @@ def operator(
 
         def apply(product: Callable[..., Result], x: Any) -> Any:
             caches.follow_workers()
-            x = np.asarray(x)
+            x = plain("the vector", x)
             groups = np.split(x, range(width, x.shape[1], width), axis=1) if x.ndim > 1 else [x]
             return np.hstack([product(matrix, group, memory=streaming).array for group in groups])
 

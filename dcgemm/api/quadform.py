@@ -56,5 +56,6 @@ def _state(a: Any, r: Any, call: Call) -> Multiplication:
         shape=(*product.shape[:-1], columns),
         out_axes=(*product.out_axes[:-1], None),
         epilogue=Reduce(Reduction(columns, with_a=True)),
+        units=product.units + rows.units,
     )
     return Multiplication(reduced, call.output, call.options)

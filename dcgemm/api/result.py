@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dcgemm.core.arrays import Array
+from dcgemm.core.units import Units, as_attributes
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.formats.planned import PlannedSource
 from dcgemm.io.opening import ZarrGroup
 from dcgemm.io.zarr.coordinates import Coordinates
 from dcgemm.runtime.plan import Plan
 from dcgemm.runtime.reporting.report import Report
+from dcgemm.runtime.workers.info import require_room
 
 if TYPE_CHECKING:
     import dask.array
@@ -48,6 +50,7 @@ class Result:
     _dims: tuple[str, ...] | None = field(repr=False)
     _coordinates: Coordinates = field(repr=False)
     _planned: PlannedSource | None = field(default=None, repr=False)  # stands in for the array in a dry run
+    _units: Units = field(default=(), repr=False)
 
     def __repr__(self) -> str:
         if self.report is None:
@@ -63,7 +66,10 @@ class Result:
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self._computed()[...], dtype=dtype, copy=copy)
+        array = self._computed()
+        if not isinstance(array, np.ndarray):
+            require_room("the result", array.nbytes, "Use its to_dask(), or pass it to dcgemm as it is")
+        return np.asarray(array[...], dtype=dtype, copy=copy)
 
     def to_dask(self) -> "dask.array.Array":
         """Give the result as a lazy Dask array."""
@@ -74,12 +80,16 @@ class Result:
         lazy: dask.array.Array = wrap(array)
         return lazy
 
+    to_dask_array = to_dask  # which `dask.array.asarray` looks for
+
     def to_xarray(self) -> "xarray.DataArray":
-        """Give the result with the operands' names and coordinates. It is lazy if the result is stored."""
+        """Give the result with its names, coordinates and unit. It is lazy if the result is stored."""
         import xarray
 
         data = self.array if isinstance(self.array, np.ndarray) else self.to_dask()
-        return xarray.DataArray(data, dims=self._dims, coords=self._coordinates)
+        return xarray.DataArray(
+            data, dims=self._dims, coords=self._coordinates, attrs=as_attributes(self._units)
+        )
 
     def _computed(self) -> Any:
         if self.array is None:

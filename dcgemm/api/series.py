@@ -17,6 +17,7 @@ from dcgemm.api.types import CallOptions, OperandLike, OutLike
 from dcgemm.backends.series.elementary import NAMED
 from dcgemm.backends.series.expansions import Expansions, Function
 from dcgemm.core.arrays import Array, DType
+from dcgemm.core.units import units_of
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.formats.array import ArraySource
@@ -93,6 +94,8 @@ def _check_function(name: str, given: Any) -> Function:
                 f"{name}={given!r:.60}: expected {', '.join(NAMED)}, or a row of coefficients"
             )
         return given.lower()
+    if units_of(name, given):
+        raise InputTypeError(f"{name} has a unit, which would be lost. Give plain numbers")
     try:
         row = np.asarray(given)
         if row.ndim != 1 or row.dtype.kind not in "biufcO":

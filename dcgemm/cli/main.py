@@ -14,10 +14,10 @@ from dataclasses import fields
 from typing import Any
 
 from dcgemm.cli import workflow
-from dcgemm.cli.views import FLAGS
 from dcgemm.core.options import Options, count, integers, size_in_bytes
 from dcgemm.errors import DcgemmError, InputError
 from dcgemm.version import __version__
+from dcgemm.view_flags import FLAGS
 
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"
 _PRODUCTS = "gemm", "herk", "hemm", "symm", "quadform", "transpose", "series"

@@ -5,7 +5,7 @@ from typing import Any
 import dcgemm
 from dcgemm.api.result import shape_and_type
 from dcgemm.cli.printing import show
-from dcgemm.cli.views import with_views
+from dcgemm.view_flags import with_views
 
 
 def run(operation: str, out: str, as_json: bool, **arguments: Any) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from dcgemm.api.verify import verify
 from dcgemm.cli.printing import show
-from dcgemm.cli.views import with_views
 from dcgemm.errors import ComputeError
+from dcgemm.view_flags import with_views
 
 
 def run(result: str, as_json: bool, **arguments: Any) -> None:

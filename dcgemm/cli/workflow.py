@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from dcgemm.cli.printing import show
-from dcgemm.cli.views import FLAGS, with_views
+from dcgemm.view_flags import FLAGS
 
 OPTIONS = (
     "memory client scheduler_file threads device device_memory precision method dtype attrs overwrite "
@@ -76,7 +76,6 @@ def add_arguments(parser: argparse.ArgumentParser, data: tuple[str, str], own: s
 
 
 def run(workflow: str, as_json: bool, **arguments: Any) -> None:
-    arguments = with_views(arguments | {"input_split": None, "input_axes": None})
     data = arguments.pop("input")
     given = {name: value for name, value in arguments.items() if value is not None}
     outcome = importlib.import_module(f"dcgemm.workflows.{workflow}").run(data, **given)

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcgemm.core.region import Region, Shape, cells, index, leading, whole
-from dcgemm.errors import InputTypeError
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -71,29 +70,3 @@ def strips(region: Region, values: Array, most: int) -> Iterator[Piece]:
 def flops_per_term(dtype: DType) -> int:
     """Count the flops of one multiply-add in this type."""
     return 8 if dtype.kind == "c" else 2
-
-
-def refuse_masked(name: str, given: Any) -> None:
-    """Refuse an array, or nested lists of them, with a mask that `numpy.asarray` would drop."""
-    if any(np.any(getattr(array, "mask", False)) for array in _subclassed(given)):
-        raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass it filled with 0")
-
-
-def require_plain(name: str, given: Any) -> None:
-    """Refuse an array, or nested lists of them, with a mask or a unit that `numpy.asarray` would drop."""
-    refuse_masked(name, given)
-    for array in _subclassed(given):
-        if unit := str(getattr(array, "unit", None) or ""):
-            raise InputTypeError(
-                f"{name} has the unit {unit!r}, which the result would lose. "
-                "Pass its numbers in the unit that you mean, as `.to_value(unit)` gives them"
-            )
-
-
-def _subclassed(given: Any) -> Iterator[Array]:
-    if isinstance(given, list | tuple):
-        if any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, given))):
-            for item in given:
-                yield from _subclassed(item)
-    elif isinstance(given, np.ndarray) and type(given) not in (np.ndarray, np.recarray):
-        yield given

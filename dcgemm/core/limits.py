@@ -11,11 +11,16 @@ MOST_LENGTH = 2**40
 MOST_ELEMENTS = 2**50
 MOST_CHUNK_BYTES = 4 << 30  # each is handled whole, and S3 takes 5 GB in one request
 MOST_OUTPUT_CHUNKS = 2**22  # a resume holds a record of each
+MOST_SLOTS = 2**20  # of all workers: a plan is played out on each
+
+
+def check_axes(name: str, shape: Shape) -> None:
+    if len(shape) > MOST_AXES:
+        raise InputValueError(f"{name} has {len(shape)} axes, and the limit is {MOST_AXES}")
 
 
 def check_shape(name: str, shape: Shape) -> None:
-    if len(shape) > MOST_AXES:
-        raise InputValueError(f"{name} has {len(shape)} axes, and the limit is {MOST_AXES}")
+    check_axes(name, shape)
     if max(shape, default=0) > MOST_LENGTH or math.prod(shape) > MOST_ELEMENTS:
         raise InputValueError(
             f"{name} has shape {shape}, past the limit of 2^{MOST_LENGTH.bit_length() - 1} along an axis "

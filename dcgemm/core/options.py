@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from fractions import Fraction
+from decimal import Decimal
 from typing import Any
 
 from dcgemm.errors import InputTypeError, InputValueError
@@ -31,12 +31,12 @@ def size_in_bytes(value: Any) -> int:
 
 def count(value: Any) -> int:
     try:
-        number = Fraction(value if isinstance(value, str) else operator.index(value))  # reads "1e6" exactly
-    except (ValueError, ZeroDivisionError):
-        number = Fraction(0)
-    if number < 1 or number.denominator != 1:
-        raise ValueError("expected a whole number, at least 1")
-    return int(number)
+        number = Decimal(value if isinstance(value, str) else operator.index(value))  # reads "1e6" exactly
+        if 1 <= number < 2**63 and number == int(number):
+            return int(number)
+    except ArithmeticError:
+        pass
+    raise ValueError("expected a whole number, at least 1 and below 2^63")
 
 
 def _items(value: Any) -> list[Any]:

@@ -1,6 +1,8 @@
 """Names and coordinates of axes, on their way from the operands to the result."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +10,18 @@ import numpy as np
 
 from dcgemm.core.layout import Axes
 from dcgemm.errors import InputValueError
+from dcgemm.io.zarr.coordinates import Coordinates
 
 
 @dataclass(frozen=True)
 class AxisLabel:
     name: str | None = None
     index: Any = None  # the axis's own coordinate, an xarray.Variable
-    others: Mapping[Hashable, Any] = field(default_factory=dict)  # further coordinates along it
+    others: Mapping[Any, Any] = field(default_factory=dict)  # further coordinates along it
+
+    @property
+    def is_default(self) -> bool:
+        return self.index is None and not self.others and (not self.name or _is_default(self.name))
 
     def sliced(self, span: slice) -> "AxisLabel":
         index = None if self.index is None else self.index[span]
@@ -27,11 +34,39 @@ MATRIX_AXES = "row", "column"
 
 
 def labels_of(array: Any) -> Labels:
-    """Of an xarray.DataArray. Coordinates that span several axes have no place in a product."""
+    """Find the names and coordinates of an xarray.DataArray's axes."""
+    if spanning := [str(name) for name, c in array.coords.items() if c.ndim > 1]:
+        warnings.warn(
+            f"the coordinates {', '.join(spanning)} span several axes, so the result will not have them. "
+            "Drop them with drop_vars, and assign them to the result",
+            stacklevel=1,
+        )
     along = {
         dim: {name: c.variable for name, c in array.coords.items() if c.dims == (dim,)} for dim in array.dims
     }
     return tuple(AxisLabel(str(dim), along[dim].pop(dim, None), along[dim]) for dim in array.dims)
+
+
+def labels_from(dims: Sequence[str | None], found: Coordinates) -> Labels:
+    """Make the labels from which `coordinates` gives these."""
+    if not found:
+        return tuple(map(AxisLabel, dims))
+    import xarray  # the caller has it, or there would be no coordinates
+
+    along = [{name: xarray.Variable(*c) for name, c in found.items() if c[0] == dim} for dim in dims]
+    return tuple(AxisLabel(dim, own.pop(str(dim), None), own) for dim, own in zip(dims, along, strict=True))
+
+
+def _is_default(name: str) -> bool:
+    """Tell whether a name is one that dcgemm or xarray gives to an axis that has none."""
+    return bool(re.search(r"(^|_)(row|column|(batch|axis|dim)_\d+)(_\d+)?$", name))
+
+
+def differ(first: str | None, second: str | None) -> bool:
+    """Tell whether two names stand for different things. `antenna` and `antenna_2` do not."""
+    if not first or not second or _is_default(first) or _is_default(second):
+        return False
+    return not first.startswith(second) and not second.startswith(first)
 
 
 def view_labels(labels: Labels, axes: Axes) -> Labels:
@@ -84,7 +119,8 @@ def coordinates(labels: Labels, dims: Sequence[str]) -> dict[str, tuple[str, Any
     """As xarray takes them: name → (axis, values, attributes)."""
     found = {}
     for label, dim in zip(labels, dims, strict=True):
-        if label.index is not None:
+        # A stacked index holds tuples, which cannot be stored. Its levels are among the others.
+        if label.index is not None and not any(isinstance(x, tuple) for x in label.index.values[:1]):
             found[dim] = dim, label.index.values, label.index.attrs
         for name, variable in label.others.items():
             found[_unused(str(name), [*dims, *found])] = dim, variable.values, variable.attrs

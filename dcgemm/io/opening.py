@@ -1,6 +1,7 @@
 """Turns paths and Zarr arrays into sources, and says what is wrong with those that are not usable."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import zarr
@@ -76,12 +77,12 @@ def _source(
 ) -> ZarrSource:
     if is_unfinished(attributes) and str(location) != str(out):
         raise _never_finished(name, location)
-    if is_packed(attributes):
-        raise InputValueError(
-            f"{name}: {location} has a scale_factor or add_offset, so its stored numbers are not its values. "
-            "Open it with xarray, and pass that"
-        )
-    return ZarrSource.at(name, array, location, options)
+    source = ZarrSource.at(name, array, location, options)
+    # In Zarr v2, xarray keeps the marker for no data as the fill value. Zero is also Zarr's default there.
+    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes and source.dtype.kind in "iufc":
+        fill = array.metadata.fill_value
+        attributes = {"_FillValue": fill if fill or is_packed(attributes) else None} | attributes
+    return replace(source, attributes=attributes)
 
 
 def _never_finished(name: str, location: Location) -> InputValueError:

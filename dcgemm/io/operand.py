@@ -5,6 +5,7 @@ from typing import Any
 
 from dcgemm.core.layout import Axes
 from dcgemm.core.region import Shape
+from dcgemm.core.units import Units
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.formats.lazy import DaskSource
 from dcgemm.io.labels import AxisLabel, Labels, view_labels
@@ -27,6 +28,7 @@ class Operand:
     steps: str = ""  # by which the caller made `stored` a view, as text
     deliberate: bool = False  # the caller opened it as a view
     other_places: tuple[str, ...] = ()  # of that view's weights
+    units: Units = ()
 
     @property
     def source(self) -> Source:

@@ -65,8 +65,8 @@ class Cluster(Protocol):
     def disconnect(self, links: Sequence[Any], patience: float) -> None:
         """Stop their tasks and drop their values. Waits up to `patience` seconds for running tasks."""
 
-    def compute(self, collection: Any) -> None:
-        """Compute a Dask collection for its effects."""
+    def compute(self, collections: Sequence[Any]) -> None:
+        """Compute Dask collections in one graph, for their effects."""
 
     def hold(self, address: str, make: Callable[[str], object]) -> object:
         """Keep `make(worker_id)` on a worker for as long as the handle that this returns is kept."""

@@ -39,10 +39,8 @@ class OperandFingerprints:
         if isinstance(source, SourceView):
             return source.combine([self._of(inner) for inner in source.sources])
         if (key := _identity(source)) not in self._first:
-            self._first[key] = (
-                source,
-                source.fingerprint(),
-            )  # the source is kept, or its address could be reused
+            # The source is kept, or its address could be reused.
+            self._first[key] = source, source.fingerprint()
         return self._first[key][1]
 
 

@@ -6,7 +6,7 @@ Every operation takes the same path: look at the output, plan, compute what is l
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -35,7 +35,7 @@ from dcgemm.runtime.plan import Plan
 from dcgemm.runtime.reporting import events
 from dcgemm.runtime.reporting.progress import ProgressBar
 from dcgemm.runtime.reporting.report import Report, Tally
-from dcgemm.runtime.staging import staged
+from dcgemm.runtime.staging import Staging
 from dcgemm.runtime.workers.info import Workers, describe_worker
 
 State = Callable[[Options], Operation[Any]]
@@ -57,7 +57,7 @@ class Job:
         self._stack, self._bar = contextlib.ExitStack(), ProgressBar(options.progress)
         self._listeners: list[events.Listener] = [listener, self._bar]
         self._keeper: LeaseKeeper | None = None
-        self._staged: set[DaskSource] = set()
+        self._staging = Staging(self._stack, options.timeout)
         self._stack.callback(self._bar.close)
 
     def __enter__(self) -> Self:
@@ -91,17 +91,15 @@ class Job:
         self.emit(events.Connected(cluster, workers.resources.memory))
         return Executor(cluster, workers, options.timeout, self.emit)
 
-    def make_readable(self, operands: Iterable[Operand]) -> None:
+    def make_readable(self, operands: Sequence[Operand]) -> None:
         """Compute the Dask arrays among them. Each stays in scratch until the job ends."""
         for operand in operands:
             if any(isinstance(leaf, PlannedSource) for leaf in leaves(operand.stored)):
                 raise InputValueError(
                     f"{operand.name} is the result of a dry run, which has a plan but no array"
                 )
-            for source in operand.lazy:
-                if source not in self._staged:
-                    self._stack.enter_context(staged(source, self.cluster, self.options.timeout))
-                    self._staged.add(source)
+        if lazy := [operand for operand in operands if operand.lazy]:
+            self._staging.store(lazy, self.cluster)
 
     def begin_step(self, name: str, operands: Iterable[Operand], plan: Plan | None) -> None:
         self.emit(events.StepBegan(name, {x.name: ", ".join(x.places) or None for x in operands}, plan))
@@ -165,9 +163,8 @@ class Job:
                     else None
                 )
                 if changed := self.fingerprints.changed(operation.read):
-                    run.forget(
-                        [whole(contents.shape)]
-                    )  # or changing it back would make the mixture resumable
+                    # Or changing it back would make the mixture resumable.
+                    run.forget([whole(contents.shape)])
                     raise OperandChangedError.of(changed.name, changed.place)
                 if verdict is not None and not verdict.ok:
                     run.forget([_region(block, contents.shape) for block in verdict.bad_blocks])

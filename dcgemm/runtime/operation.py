@@ -4,12 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
-from dask.utils import format_bytes
-
 from dcgemm.core.limits import check_chunks, check_shape
 from dcgemm.core.options import Options
 from dcgemm.core.resources import Resources
-from dcgemm.errors import InputValueError
 from dcgemm.io.formats.csr import Csr
 from dcgemm.io.operand import Operand
 from dcgemm.io.outputs.protocol import Contents, Output, Run
@@ -19,7 +16,7 @@ from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.fingerprints import OperandFingerprints
 from dcgemm.runtime.plan import Plan
 from dcgemm.runtime.reporting.verdict import Verdict
-from dcgemm.runtime.workers.info import CALLER_MEMORY, Workers
+from dcgemm.runtime.workers.info import Workers, require_room
 from dcgemm.version import __version__
 
 P = TypeVar("P", bound=Plan)
@@ -57,13 +54,8 @@ class Operation(ABC, Generic[P]):
             if not isinstance(operand.stored, Csr):  # which may have any number of elements
                 check_shape(operand.name, operand.shape)
         check_shape("the result", contents.shape)
-        self.given, self.read, self.contents, self.output, self.options = (
-            given,
-            read,
-            contents,
-            output,
-            options,
-        )
+        self.given, self.read, self.contents = given, read, contents
+        self.output, self.options = output, options
         self.parameters = parameters | {"missing": options.missing}
         if options.run_id:
             self.parameters["run_id"] = options.run_id
@@ -86,10 +78,8 @@ class Operation(ABC, Generic[P]):
     def held_bytes(self, resources: Resources) -> int:
         """Count what a result in memory takes of the budget, which it shares only with local workers."""
         nbytes = self.output.held_bytes(self.contents)
-        if resources.remote and nbytes > CALLER_MEMORY:
-            raise InputValueError(
-                f"the result takes {format_bytes(nbytes)}, more than this process has. Give `out`"
-            )
+        if resources.remote:
+            require_room("the result", nbytes, "Give `out`")
         return 0 if resources.remote else nbytes
 
     def record(self, fingerprints: OperandFingerprints) -> Json:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from dask.base import compute
 from dask.task_spec import Task
 from dask.typing import Key
 
@@ -204,8 +205,8 @@ class ThreadCluster:
         for link in links:
             link.close(patience)
 
-    def compute(self, collection: Any) -> None:
-        collection.compute(scheduler="threads", num_workers=self.slots)
+    def compute(self, collections: Sequence[Any]) -> None:
+        compute(*collections, scheduler="threads", num_workers=self.slots)
 
     def hold(self, address: str, make: Callable[[str], object]) -> object:
         return make(THIS_PROCESS)

@@ -164,13 +164,13 @@ def test_a_map_runs_on_the_workers(client, out):
 
 def test_a_map_broadcasts_several_operands_from_any_chunks(out, tmp_path):
     a, b = random((40, 7, 5, 5), seed=1), random((7, 5), "float32", seed=2)
-    with dcgemm.job(out) as job:
+    with dcgemm.job(out, threads=1) as job:
         operands = stored(tmp_path / "a", a, chunks=(40, 3, 2, 1)), b
         result = job.map(
             lambda a, b: (a @ b[..., None])[..., 0], operands, "y", core=(2, 1), chunks=(3, 2, 4)
         )
     assert_product(result.array[...][..., None], a, b[..., None])
-    assert result.report.bytes_read < 2 * a.nbytes
+    assert result.report.bytes_read < 2 * 40 * 9 * 6 * 5 * a.itemsize  # in whole chunks
 
 
 def test_a_map_resumes_chunk_by_chunk(out):

@@ -210,9 +210,9 @@ def test_axes_that_have_changed_places_are_refused():
 
 
 def test_coordinates_that_cannot_be_stored_are_refused_before_the_run(tmp_path):
-    stacked = xr.DataArray(np.ones((2, 2, 3)), {"x": [0, 1], "y": [5, 6], "k": range(3)}).stack(xy=("x", "y"))
+    odd = xr.DataArray(np.ones((3, 2)), {"k": range(3), "x": [object(), object()]})
     with raises(ValueError, "cannot all be stored"):
-        dcgemm.gemm(np.ones((3, 3)), stacked, tmp_path / "g.zarr/out")
+        dcgemm.gemm(np.ones((3, 3)), odd, tmp_path / "g.zarr/out")
     assert snapshot(tmp_path) == {}
 
 

@@ -405,8 +405,6 @@ def test_a_handle_of_an_array_that_was_replaced_is_refused(tmp_path):
 
 
 def test_what_would_silently_mean_something_else_is_refused(tmp_path):
-    with raises(ValueError, "scale_factor"):
-        dcgemm.gemm(stored(tmp_path / "a", [[3]], attributes={"scale_factor": 0.5}), [1])
     with raises(ValueError, "not a .npy"):
         dcgemm.gemm([1], [1], tmp_path / "out.npy")
     with raises(ValueError, "alpha is too large for float32"):

@@ -132,7 +132,7 @@ LONG_KEYWORDS = {"op_b": "C", "alpha": 0.7 - 0.9j, "c": 1e5 * random((4, 4), see
 @pytest.fixture
 def long_gemm(tmp_path, monkeypatch):
     """A tiny output, whose partial sums are stored after a few steps instead of after seconds of work."""
-    monkeypatch.setattr("dcgemm.algorithms.product.plan.cost._MOST_STEPS", 2)
+    monkeypatch.setattr("dcgemm.algorithms.product.plan.cost.MOST_STEPS", 2)
     a = stored(tmp_path / "long", LONG, chunks=(4, 4096), compressors=None)
 
     def gemm(out, **options):

@@ -1,6 +1,7 @@
 """`dcgemm convert` on Matrix Market and .npz files, and the checks on the three measured matrices."""
 
 import gzip
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +10,11 @@ import scipy.sparse
 
 import dcgemm
 from dcgemm.cli.main import main
+from dcgemm.core.options import Options
+from dcgemm.io.context import IOContext
+from dcgemm.io.formats.sparse_files import open_matrix
+from dcgemm.io.source import read_whole
+from tests.clusters import wait_until
 from tests.csr import assert_transpose, loaded, matrix
 from tests.mishaps import assert_does_not_open, before_writes, values_at
 from tests.oracle import assert_product, random
@@ -51,6 +57,7 @@ def test_the_measured_matrices(name, entries, squares, trace, shared_data, tmp_p
     "content",
     [
         CLEAN.encode(),
+        CLEAN.lower().encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").replace("comment", "Küste").encode("latin-1"),
         CLEAN.replace("1500", "+0.15D+04").replace("1 3 ", "\n  1\t3   ").encode(),
@@ -73,9 +80,10 @@ def test_a_file_as_it_is_really_saved(content, tmp_path, out):
         (CLEAN.rstrip() + "e", "line 5"),
         (CLEAN + "\0\0", "line 6"),
         (CLEAN.replace("1 3", "1 4"), "out of bounds"),
-        (CLEAN.replace("2 3 2", "2 3 3"), "Truncated"),
+        (CLEAN.replace("2 3 2", "2 3 3"), "too short"),
         (CLEAN.replace("2 3 2", "2 3 99999999999999"), "too short"),
         (REAL.replace("general", "symmetric") + "2 2 2\n1 2 5\n2 1 5\n", "both triangles"),
+        ("%%MatrixMarket matrix array real symmetric\n3 3\n1\n2\n3\n4\n5\n", "too short for its 6 entries"),
         (REAL, "cannot be read"),
         ("", "cannot be read"),
     ],
@@ -98,6 +106,7 @@ def test_patterns_and_dense_files(tmp_path):
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
 def test_npz_is_resumed_and_not_copied_twice(layout, tmp_path, out):
     def full(_):
+        wait_until((out / f"data/c/{(a.asformat(layout).tocsr().nnz - 1) // 64}").exists)
         raise PermissionError("cut off")
 
     a, written = matrix((30, 20), 200, "int16"), []
@@ -109,6 +118,28 @@ def test_npz_is_resumed_and_not_copied_twice(layout, tmp_path, out):
         assert convert(file, out, "--chunks", "64") == convert(file, out, "--chunks", "64") == 0
     assert not written
     assert (loaded(out) != a).nnz == 0
+
+
+@pytest.mark.parametrize("name", ["a.mtx", "coo.npz", "csc.npz"])
+def test_empty_rows_take_no_memory(name, tmp_path):
+    a = scipy.sparse.coo_array(([1.5, 2.5], ([7, 5 * 10**8 - 1], [1, 0])), shape=(5 * 10**8, 2))
+    save = (
+        scipy.io.mmwrite
+        if name == "a.mtx"
+        else lambda file, a: scipy.sparse.save_npz(file, a.asformat(name[:3]))
+    )
+    save(tmp_path / name, a)
+    tracemalloc.start()
+    try:
+        pointers = open_matrix(str(tmp_path / name), Options(memory=64 << 20)).members.indptr
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+    read = [
+        read_whole(pointers, (span,), IOContext()).tolist()
+        for span in (range(6, 10), range(5 * 10**8 - 1, 5 * 10**8 + 1))
+    ]
+    assert read == [[0, 0, 1, 1], [1, 2]]
 
 
 def test_a_bad_npz_is_refused(tmp_path, out, capsys):

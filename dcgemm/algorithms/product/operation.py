@@ -140,7 +140,8 @@ def contents_of(product: Product, output: Output, options: Options) -> Contents:
     labels = product.stored(product.labels)
     dims = name_axes(labels, [output.axis_prefix + name for name in product.stored(unnamed)], options.dims)
     shape, dtype = product.epilogue.result(product.shape, product.dtype)
-    return Contents(product.stored(shape), dtype, dims, coordinates(labels, dims), depth=product.depth)
+    found = coordinates(labels, dims)
+    return Contents(product.stored(shape), dtype, dims, found, depth=product.depth, units=product.units)
 
 
 def _warn_of_rereading(plan: ProductPlan) -> None:

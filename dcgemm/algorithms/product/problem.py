@@ -23,6 +23,7 @@ class Problem:
     c: Layout | None = None
     structure: Structure = field(default_factory=Structure)
     terms: int = 1  # that each step of K stands for
+    names: tuple[str, str] = "a", "b"  # of A and B, in the call
 
     @property
     def step_flops(self) -> int:

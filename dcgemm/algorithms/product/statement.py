@@ -13,6 +13,7 @@ from dcgemm.core.arrays import DType
 from dcgemm.core.layout import Axes
 from dcgemm.core.options import Options
 from dcgemm.core.region import Shape
+from dcgemm.core.units import Units
 from dcgemm.io.labels import Labels
 from dcgemm.io.operand import Operand
 from dcgemm.io.views.base import stored_region
@@ -36,6 +37,7 @@ class Product:
     epilogue: Epilogue = field(default_factory=Scale)
     expansions: Expansions | None = None  # if it is a series, as `backends/series/backend.py` states one
     triangle: Triangle | None = None  # if a factor is the mirrored view of one
+    units: Units = ()  # of the result
 
     @property
     def inputs(self) -> list[Operand]:
@@ -63,7 +65,8 @@ class Product:
         addend = self.addend.source.layout if self.addend else None
         a, b = (factor.for_pads[0].layout for factor in (self.a, self.b))
         terms = self.expansions.terms if self.expansions else 1
-        return Problem(self.dtype, self.shape, self.depth, a, b, self.epilogue, addend, self.structure, terms)
+        sizes, names = (self.dtype, self.shape, self.depth), (self.a.name, self.b.name)
+        return Problem(*sizes, a, b, self.epilogue, addend, self.structure, terms, names)
 
     def request(self, options: Options) -> Request:
         """Say what it asks of a back end."""

@@ -43,9 +43,8 @@ class Copy(Operation[TranspositionPlan]):
         unnamed = [f"{output.axis_prefix}axis_{axis}" for axis in range(len(a.axes))]
         dims = name_axes(a.labels, unnamed, options.dims)
         shown = dims if named or options.dims or output.axis_prefix else None
-        contents = Contents(
-            a.source.layout.shape, a.stored.dtype.newbyteorder("="), shown, coordinates(a.labels, dims)
-        )
+        shape, dtype = a.source.layout.shape, a.stored.dtype.newbyteorder("=")
+        contents = Contents(shape, dtype, shown, coordinates(a.labels, dims), units=a.units)
         super().__init__([a], [a], parameters, contents, output, options)
 
     def plan(self, workers: Workers) -> TranspositionPlan:

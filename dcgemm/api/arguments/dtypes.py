@@ -25,7 +25,7 @@ def require_signed(name: str, dtype: DType) -> None:
 
 def scalar(name: str, value: Any) -> complex:
     try:
-        if isinstance(value, str | bytes) or np.ndim(value):
+        if isinstance(value, str | bytes) or np.ndim(value) or np.ma.is_masked(value):
             raise TypeError
         return complex(value)
     except (TypeError, ValueError, OverflowError):

@@ -3,6 +3,7 @@
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,15 +13,17 @@ import numpy as np
 from dcgemm.api.arguments.dtypes import require_numbers, require_signed
 from dcgemm.api.result import Result
 from dcgemm.core.options import Options
+from dcgemm.core.units import masked_error, units_in, units_of
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.formats.csr import is_sparse
 from dcgemm.io.formats.lazy import DaskSource
-from dcgemm.io.labels import AxisLabel, labels_of
+from dcgemm.io.labels import AxisLabel, labels_from, labels_of
 from dcgemm.io.opening import ZarrArray, ZarrGroup, is_unfinished, open_path, open_zarr
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source
 from dcgemm.io.storage.location import Location, local_path
+from dcgemm.io.views.decoded import decoded
 from dcgemm.io.views.elementwise import as_numbers
 from dcgemm.io.views.samples import Records
 from dcgemm.io.zarr.source import ZarrSource
@@ -82,23 +85,12 @@ def _of_any_type(opener: Opener, given: Any) -> Operand:
         return given
     if isinstance(given, Recipe):
         return given._opened(opener)
-    if isinstance(given, Result) and given._planned:
-        labels = tuple(map(AxisLabel, given._dims or [None] * len(given._planned.layout.shape)))
-        return replace(Operand.of(name, given._planned), stored_labels=labels)
     if isinstance(given, Result):
-        given = given.array
+        return _of_result(opener, given)
     if _is_instance(given, "xarray", "DataArray"):
-        if is_unfinished(given.attrs):
-            raise InputValueError(f"{name} was read from an output that was never finished")
-        # Touching the data of one that is still on disk would load all of it.
-        if not given.chunks and not given.variable._in_memory:
-            with dask.config.set(
-                {"array.chunk-size": min(_LAZY_CHUNK, (options.memory or sys.maxsize) // 32)}
-            ):
-                given = given.chunk("auto")
-        return replace(_of_any_type(opener, given.data), stored_labels=labels_of(given))
+        return _of_xarray(opener, given)
     if isinstance(getattr(given, "_meta", given), np.ma.MaskedArray):
-        raise InputTypeError(f"{name} is a masked array, whose mask would be ignored. Pass it filled with 0")
+        raise masked_error(name)
     if _is_instance(given, "dask.array", "Array"):
         require_numbers(name, given.dtype[0] if given.dtype.names else given.dtype)
         if given.name not in opener.lazy:
@@ -112,8 +104,36 @@ def _of_any_type(opener: Opener, given: Any) -> Operand:
         raise
     operand = Operand.of(name, source, place)
     if isinstance(source, ZarrSource):
-        return replace(operand, stored_labels=tuple(map(AxisLabel, source.dimension_names)))
-    return operand
+        labelled = replace(operand, stored_labels=tuple(map(AxisLabel, source.dimension_names)))
+        return _described(labelled, source.attributes)
+    return replace(operand, units=units_of(name, given))
+
+
+def _of_result(opener: Opener, result: Result) -> Operand:
+    x = Operand.of(opener.name, result._planned) if result._planned else opener(result.array)
+    if not result._dims:
+        return x
+    labels = labels_from(result._dims, result._coordinates)
+    if isinstance(result.array, np.ndarray):  # the next result is to get default names of its own
+        labels = tuple(AxisLabel() if label.is_default else label for label in labels)
+    return replace(x, stored_labels=labels, units=x.units or result._units)
+
+
+def _of_xarray(opener: Opener, array: Any) -> Operand:
+    if is_unfinished(array.attrs):
+        raise InputValueError(f"{opener.name} was read from an output that was never finished")
+    # Touching the data of one that is still on disk would load all of it.
+    if not array.chunks and not array.variable._in_memory:
+        most = min(_LAZY_CHUNK, (opener.options.memory or sys.maxsize) // 32)
+        with dask.config.set({"array.chunk-size": most}):
+            array = array.chunk("auto")
+    return _described(replace(opener(array.data), stored_labels=labels_of(array)), array.attrs)
+
+
+def _described(x: Operand, attributes: Mapping[str, Any]) -> Operand:
+    """Apply what an array's attributes say of its numbers."""
+    values = decoded(x.name, x.stored, attributes) or x.stored
+    return replace(x, stored=values, units=x.units or units_in(attributes))
 
 
 def _open(name: str, given: Any, options: Options, out: Location | None) -> tuple[Source, str | None]:

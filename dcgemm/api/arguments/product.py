@@ -9,9 +9,11 @@ import numpy as np
 from dcgemm.algorithms.product.statement import Product
 from dcgemm.api.arguments.dtypes import check_in_range, result_dtype, scalar
 from dcgemm.backends.model import Side
+from dcgemm.core.limits import check_axes
 from dcgemm.core.options import Options
+from dcgemm.core.units import Units
 from dcgemm.errors import InputValueError
-from dcgemm.io.labels import AxisLabel, Labels, matched, refuse_swapped
+from dcgemm.io.labels import AxisLabel, Labels, differ, matched, refuse_swapped
 from dcgemm.io.operand import Operand
 
 TRIANGLES = {"L": "the lower triangle", "U": "the upper"}
@@ -50,6 +52,7 @@ def require_square(operand: Operand, operation: str) -> None:
 def oriented(first: Operand, second: Operand, ops: tuple[str, str]) -> tuple[Operand, Operand]:
     """View op(first) as (*batch, M, K), and op(second) as (*batch, N, K), with equally many axes."""
     for operand in {x.name: x for x in (first, second)}.values():
+        check_axes(operand.name, operand.shape)
         _warn_of_pairs(operand)
     ndim = max(2, len(first.shape), len(second.shape))
     left, right = _oriented(first, Side.A, ops[0], ndim), _oriented(second, Side.B, ops[1], ndim)
@@ -94,7 +97,34 @@ def state_product(
     check_in_range("beta", beta, dtype)
     labels = _labels(left, right, addend, shape)
     parameters = parameters | {"alpha": _text(alpha), "beta": _text(beta)}
-    return Product(left, right, c, alpha, beta, dtype, shape, labels, out_axes, parameters)
+    units = _units(left.units + right.units if alpha else (), addend)
+    return Product(left, right, c, alpha, beta, dtype, shape, labels, out_axes, parameters, units=units)
+
+
+def refuse_other_sum(left: Operand, right: Operand) -> None:
+    """Refuse to sum two axes of different names, if the names show that another axis was meant."""
+    summed = left.labels[-1].name, right.labels[-1].name
+    # Two maps between the same axes, such as ("from", "to"), may be chained.
+    chained = [x.name for x in left.labels[-2:]] == [x.name for x in right.labels[:-3:-1]]
+    if chained or not differ(*summed):
+        return
+    depth = left.source.layout.shape[-1]
+    for name, other in zip(summed, (right, left), strict=True):
+        if (name, depth) in zip((x.name for x in other.labels), other.source.layout.shape, strict=True):
+            raise InputValueError(
+                f"{left.name}'s axis {summed[0]!r} would be summed against {right.name}'s {summed[1]!r}, "
+                f"though {other.name} has an axis {name!r} too. Transpose {other.name} with op_{other.name}, "
+                "or rename its axes if they are as you mean them"
+            )
+
+
+def _units(product: Units, c: Operand | None) -> Units:
+    if c and len(product) == len(c.units) == 1 and product != c.units:
+        raise InputValueError(
+            f"the product has the unit {product[0]!r}, and c has {c.units[0]!r}. "
+            "Give both in one unit, spelt alike"
+        )
+    return (c and c.units) or product
 
 
 def _warn_of_pairs(operand: Operand) -> None:

@@ -19,6 +19,7 @@ from dcgemm.core.layout import Layout
 from dcgemm.core.limits import check_shape
 from dcgemm.core.options import checked, count
 from dcgemm.core.region import Region, Shape, cells, leading, shape_of
+from dcgemm.core.units import plain
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
@@ -142,7 +143,8 @@ class Generated:
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         for part in cells(region, leading(shape_of(region), BLOCK)):
-            values = np.asarray(self.function(*np.ix_(*(np.arange(span.start, span.stop) for span in part))))
+            given = self.function(*np.ix_(*(np.arange(span.start, span.stop) for span in part)))
+            values = plain("what the function of a generated operand gave", given)
             fits = values.ndim in (0, len(part)) and all(
                 n in (1, len(span)) for n, span in zip(values.shape, part, strict=False)
             )

@@ -11,8 +11,10 @@ from dcgemm.api.types import OperandLike
 from dcgemm.api.views.steps import beside, joined, refuse_misaligned, text
 from dcgemm.api.views.view import View, anchored, view_of
 from dcgemm.core.samples import nibble_type
+from dcgemm.core.units import product_of
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.operand import Operand
+from dcgemm.io.views.decoded import Decoded
 from dcgemm.io.views.elementwise import as_numbers
 from dcgemm.io.views.samples import Nibbles, Pairs, Parts
 from dcgemm.io.views.slicing import Sliced, Squeezed
@@ -102,6 +104,11 @@ def _ci4(given: Any, order: str, offset: int, opener: Opener) -> Operand:
     if isinstance(offset, bool) or offset not in (0, 8):
         raise InputValueError(f"offset={offset!r}: expected 0 (two's complement) or 8 (the code of zero)")
     x = opener(given)
+    if isinstance(x.stored, Decoded):
+        raise InputTypeError(
+            f'{x.name} has a _FillValue, missing_value, scale_factor or add_offset, which "ci4" cannot '
+            "apply to half a byte. Remove the attribute, and flag the samples that it marks"
+        )
     if x.stored.dtype.kind not in "iu" or x.stored.dtype.itemsize != 1:
         raise InputTypeError(f'{x.name} holds {x.stored.dtype}, but "ci4" needs uint8 or int8')
     nibbles = Nibbles(x.stored, nibble_type(order, int(offset)))
@@ -125,5 +132,8 @@ def _parts(given: Any, opener: Opener) -> Operand:
     for part in (real, imaginary):
         require_signed(part.name, part.stored.dtype)
     refuse_misaligned(real, imaginary)
+    if real.units and imaginary.units and real.units != imaginary.units:
+        units = (product_of(part.units) for part in (real, imaginary))
+        raise InputValueError("the real part has the unit {!r}, but the imaginary {!r}".format(*units))
     both = Parts(real.stored, beside(real, imaginary.stored))
     return joined(real, imaginary).through(as_numbers(both), f".parts({text(imaginary)})")

@@ -18,6 +18,7 @@ from dcgemm.core.arrays import Array, DType, Piece, Reused
 from dcgemm.core.layout import Layout
 from dcgemm.core.options import checked
 from dcgemm.core.region import Region, ceil_div, cells, cut, index, leading, shape_of, within
+from dcgemm.core.units import product_of, units_of
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.context import IOContext
 from dcgemm.io.formats.array import ArraySource, carried
@@ -45,7 +46,7 @@ def steering(
     positions
         The antennas' positions, of shape (A, D).
     wavelength
-        One wavelength or an array of them, in the unit of the positions.
+        One wavelength or an array of them, in the unit of the positions, unless both are quantities.
     dtype
         Either complex64 or complex128.
 
@@ -61,9 +62,7 @@ def steering(
     >>> abs(dcgemm.gemm(weights, np.ones(2)).array).round(3)
     array([2., 0.])
     """
-    places, lengths = (
-        checked(*named, _finite) for named in (("positions", positions), ("wavelength", wavelength))
-    )
+    places, lengths = _in_one_unit(positions, wavelength)
     if not lengths.all():
         raise InputValueError("wavelength holds a zero")
     return view_of(partial(_steering, anchored(directions), places, lengths, complex_type(dtype)))
@@ -127,6 +126,8 @@ def _steering(given: Any, positions: Array, wavelength: Array, dtype: DType, ope
     x = opener(given)
     if x.stored.dtype.kind not in "iuf":
         raise InputTypeError(f"the directions hold {x.stored.dtype}, not real numbers")
+    if x.units:
+        raise InputValueError(f"the directions have the unit {product_of(x.units)!r}, but cosines have none")
     if len(x.shape) != 2 or positions.shape[1:] != x.shape[1:]:
         raise InputValueError(
             f"directions of shape {x.shape} and positions of shape {positions.shape} must both have "
@@ -134,6 +135,21 @@ def _steering(given: Any, positions: Array, wavelength: Array, dtype: DType, ope
         )
     labels = (*[AxisLabel()] * wavelength.ndim, x.labels[0], AxisLabel())
     return x.through(Steering(carried(x.stored), positions, wavelength, dtype), ".steering()", labels)
+
+
+def _in_one_unit(positions: Any, wavelength: Any) -> tuple[Array, Array]:
+    given = {"positions": positions, "wavelength": wavelength}
+    ours, theirs = (units_of(*named) for named in given.items())
+    if ours and theirs and ours != theirs:
+        try:
+            given["wavelength"] = wavelength.to(ours[0])
+        except (AttributeError, TypeError, ValueError):
+            raise InputValueError(
+                f"positions have the unit {ours[0]!r}, and wavelength has {theirs[0]!r}. "
+                "Give both in one unit of length"
+            ) from None
+    places, lengths = (checked(*named, _finite) for named in given.items())
+    return places, lengths
 
 
 def _finite(given: Any) -> Array:

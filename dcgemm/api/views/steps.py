@@ -17,6 +17,7 @@ from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView
 from dcgemm.io.views.elementwise import IsZero, Scaled, as_numbers, unexpanded
+from dcgemm.io.views.presence import presence
 from dcgemm.io.views.slicing import Sliced, Split, Squeezed
 
 
@@ -115,11 +116,16 @@ def scaled(x: Operand, opener: Opener, given: Any) -> Operand:
     (source, conjugate), (factors, of_weights) = unexpanded(x.stored), unexpanded(weights.stored)
     factors = as_numbers(beside(x, factors), conjugate != of_weights)  # conj(x)·w = conj(x·conj(w))
     product = Scaled(source, AxesView(factors, (*[None] * missing, *weights.axes)))
+    x = replace(x, units=x.units + weights.units)
     return joined(x, weights).through(as_numbers(product, conjugate), f".scale({text(weights)})")
 
 
 def inverted(x: Operand, _: Opener) -> Operand:
-    return x.through(IsZero(x.stored), ".is_zero()")
+    return replace(x, units=()).through(IsZero(x.stored), ".is_zero()")
+
+
+def present(x: Operand, _: Opener) -> Operand:
+    return replace(x, units=()).through(presence(x.stored), ".present()")
 
 
 def refuse_misaligned(x: Operand, other: Operand) -> None:

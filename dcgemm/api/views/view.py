@@ -1,7 +1,9 @@
 """Lazy views of operands: what a caller may do to one before it is multiplied."""
 
+import contextlib
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -17,9 +19,10 @@ from dcgemm.core.region import Shape, whole
 from dcgemm.errors import InputValueError
 from dcgemm.io.context import IOContext
 from dcgemm.io.operand import Operand
-from dcgemm.io.source import read_into
+from dcgemm.io.source import Source, read_into
 from dcgemm.io.storage.location import is_url, local_path
 from dcgemm.runtime.job import Job
+from dcgemm.runtime.workers.info import require_room
 
 
 def open(x: OperandLike, *, storage_options: Mapping[str, Any] | None = None) -> "View":
@@ -172,6 +175,24 @@ class View(Recipe):
         """Give true where it is zero or false, so that `v.scale(~flags)` leaves out what is flagged."""
         return self._then(steps.inverted)
 
+    def present(self) -> "View":
+        """Give false where its values come from a Zarr chunk that is absent, and true elsewhere.
+
+        Examples
+        --------
+        >>> import dcgemm, numpy as np, zarr
+        >>> x = zarr.create_array("x.zarr", shape=(4,), chunks=(2,), dtype="float32")
+        >>> x[:2] = 1
+        >>> np.asarray(dcgemm.open(x).present()).tolist()
+        [True, True, False, False]
+        """
+        return self._then(steps.present)
+
+    def all(self) -> bool:
+        """Tell whether no element is zero or false. It is read in this process, a piece at a time."""
+        with self._readable() as source:
+            return all(values.all() for _, values in source.read(whole(self.shape), IOContext()))
+
     def fingerprint(self) -> str | None:
         """Give text that changes with its values, as far as a resume would notice, or None if nothing can."""
         operand = self._opened(Opener("x", Options()))
@@ -181,13 +202,19 @@ class View(Recipe):
         """Read all of it, in this process."""
         if copy is False:
             raise InputValueError("a view holds no values, so it cannot give them without a copy")
-        operand, values = self._seen, np.empty(self.shape, self.dtype)
-        with Job(Options(), lambda _: None) as job:
-            job.make_readable([operand])
-            return np.asarray(read_into(values, operand.stored, whole(self.shape), IOContext()), dtype)
+        require_room("the view", math.prod(self.shape) * self.dtype.itemsize, "Slice it first")
+        with self._readable() as source:
+            values = read_into(np.empty(self.shape, self.dtype), source, whole(self.shape), IOContext())
+        return np.asarray(values, dtype)
 
     def __repr__(self) -> str:
         return f"<dcgemm.View {self.shape} {self.dtype}: {steps.text(self._seen)}>"
+
+    @contextlib.contextmanager
+    def _readable(self) -> Iterator[Source]:
+        with Job(Options(), lambda _: None) as job:
+            job.make_readable([self._seen])
+            yield self._seen.stored
 
     def _opened(self, opener: Opener) -> Operand:
         if self._storage_options:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dcgemm.backends.cpu import product
+from dcgemm.backends.cpu.internals import cgutils
 from dcgemm.backends.cpu.jit import Kernel, compile_variant, strided
 from dcgemm.backends.cpu.product import DEPTH_PANEL, multiply_tile
 from dcgemm.backends.cpu.tile import Tile, passes_of, planes_of

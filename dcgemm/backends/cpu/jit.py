@@ -6,6 +6,8 @@ from typing import Any
 
 import numba
 
+from dcgemm.backends.cpu.internals import enable_caching
+
 Kernel = Callable[..., None]
 
 
@@ -19,7 +21,7 @@ def compile_variant(function: Kernel, variant: tuple[int, ...], *argument_types:
     function.__qualname__ = "_".join([function.__name__, *map(str, variant)])
     kernel = numba.njit(nogil=True, error_model="numpy")(function)
     with contextlib.suppress(RuntimeError):  # no writable folder: compile in every process
-        kernel.enable_caching()
+        enable_caching(kernel)
     kernel.compile(numba.void(*argument_types))
     kernel.disable_compile()  # read-only and contiguous arrays then convert to the types given
     compiled: Kernel = kernel

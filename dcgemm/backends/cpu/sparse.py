@@ -7,9 +7,9 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from dcgemm.backends.cpu.internals import cgutils
 from dcgemm.core.arrays import Array
 from dcgemm.core.region import ceil_div
 

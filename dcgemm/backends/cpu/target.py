@@ -4,7 +4,8 @@ import functools
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
-from numba.core.registry import cpu_target
+
+from dcgemm.backends.cpu.internals import code_target
 
 
 @dataclass(frozen=True, order=True)
@@ -37,7 +38,7 @@ def host_target() -> Target:
 
     A list of features would miss those that a CPU's name implies, as under NUMBA_CPU_NAME=haswell.
     """
-    triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
+    triple, cpu, features = code_target()
     if triple.startswith(("aarch64", "arm64")):
         return NEON
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
+from dcgemm.backends.cpu.internals import cgutils
 from dcgemm.backends.cpu.jit import Kernel, compile_variant, strided
 from dcgemm.core.arrays import Array
 from dcgemm.core.region import Shape, ceil_div

@@ -44,9 +44,14 @@ def find_gpu() -> FoundGpu:
     except runtime.CUDARuntimeError as error:
         raise NoGpuError(f"CUDA finds no GPU ({error}). Check the driver and CUDA_VISIBLE_DEVICES") from None
     try:
-        _ = cupy.cuda.cublas, cupy.cuda.nvrtc.getVersion()  # CuPy loads libraries on first use
+        _, oldest = cupy.cuda.cublas, min(cupy.cuda.nvrtc.getSupportedArchs())  # CuPy loads them on first use
     except (ImportError, RuntimeError) as error:
         raise NoGpuError(f'cuBLAS or NVRTC cannot be loaded ({error}). Install "dcgemm[cuda]"') from None
+    if 10 * facts["major"] + facts["minor"] < oldest:
+        raise NoGpuError(
+            f"{facts['name'].decode()} has compute capability {facts['major']}.{facts['minor']}, "
+            f"and this CUDA needs {oldest / 10} or more"
+        )
     kind = Gpu(
         (facts["major"], facts["minor"]) == HOPPER,
         facts["multiProcessorCount"],

@@ -50,6 +50,7 @@ class CudaModel(DeviceModel):
             flop_rate=rate,
             pack_rate=_STAGING_RATE,
             scratch=STAGING_BYTES,
+            longest=2**31 - 1,  # cuBLAS takes its sizes as 32-bit integers
             link_rate=_LINK_RATE,
             dtype=dtype,
             gpu=gpu,

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from dcgemm.core.arrays import BYTE, Array, DType, Piece
 from dcgemm.core.layout import Layout
-from dcgemm.core.region import Region, cells, index, leading, whole
+from dcgemm.core.region import Region, Shape, cells, index, leading, whole
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import SourceView
@@ -49,7 +49,7 @@ class ArraySource:
         order = sorted(range(self.values.ndim), key=lambda axis: -abs(self.values.strides[axis]))
         once = tuple(slice(None) if stride else slice(1) for stride in self.values.strides)  # if broadcast
         values, mapping = self.values[(*once, ...)].transpose(order), self._mapping()
-        hashed = xxhash.xxh3_128(repr((self.dtype.str, self.values.shape, order, values.shape)).encode())
+        hashed = new_hash(self.dtype, self.values.shape, order, values.shape)
         for strip in cells(whole(values.shape), leading(values.shape, _HASHED_STRIP)):
             hashed.update(np.ascontiguousarray(piece := values[index(strip)]).reshape(-1).view(BYTE).data)
             if mapping:
@@ -76,6 +76,11 @@ class ArraySource:
     def _mapped_piece(self) -> list[int]:
         share = _MAPPED_SPAN // 2  # for the outermost axis that is cut, and as much for those within it
         return [max(1, share // max(abs(stride), 1)) for stride in self.values.strides]
+
+
+def new_hash(dtype: DType, shape: Shape, order: list[int], hashed: Shape) -> xxhash.xxh3_128:
+    """Begin the fingerprint of an array, to which its bytes are added with its axes in this order."""
+    return xxhash.xxh3_128(repr((dtype.str, shape, order, hashed)).encode())
 
 
 def _unmap(mapping: mmap.mmap, values: Array) -> None:

@@ -23,6 +23,7 @@ from dcgemm.io.opening import find_array, locate_input
 from dcgemm.io.source import Source
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
+from dcgemm.io.views.decoded import decoded
 from dcgemm.io.zarr.metadata import stored_attributes
 from dcgemm.io.zarr.source import ZarrSource
 
@@ -103,7 +104,7 @@ def open_csr(name: str, given: Any, options: Options) -> Csr:
     if given.format != "csr":
         raise InputTypeError(f"{name} is sparse in the {given.format} format. Pass {name}.tocsr()")
     arrays = (ArraySource(np.asarray(getattr(given, member))) for member in Members._fields)
-    return _checked(Csr(name, tuple(map(int, given.shape)), Members(*arrays)))
+    return checked(Csr(name, tuple(map(int, given.shape)), Members(*arrays)))
 
 
 def open_group(name: str, location: Location, options: Options) -> Csr:
@@ -116,8 +117,13 @@ def open_group(name: str, location: Location, options: Options) -> Csr:
     if not isinstance(shape, list) or not all(type(length) is int and length >= 0 for length in shape):
         raise InputValueError(f"{name}: the shape attribute of {location} is {shape!r:.60}, not two lengths")
     places = map(location.child, Members._fields)
-    arrays = (ZarrSource.at(name, find_array(name, place), place, options) for place in places)
-    return _checked(Csr(name, tuple(shape), Members(*arrays), location.place))
+    arrays = [ZarrSource.at(name, find_array(name, place), place, options) for place in places]
+    if decoded(name, arrays[0], arrays[0].array.attrs):
+        raise InputValueError(
+            f"{name}: the data of {location} has a _FillValue, missing_value, scale_factor or add_offset, "
+            "which a sparse operand cannot have. Store its values themselves"
+        )
+    return checked(Csr(name, tuple(shape), Members(*arrays), location.place))
 
 
 def scipy_module(name: str, purpose: str) -> Any:
@@ -133,7 +139,7 @@ def _location(name: str, given: Any, options: Options) -> Location | None:
     return Location.of(given) if isinstance(given, zarr.Group) else None
 
 
-def _checked(matrix: Csr) -> Csr:
+def checked(matrix: Csr) -> Csr:
     if len(matrix.shape) != 2:
         raise matrix.malformed(f"its shape is {matrix.shape}, and it must have two axes")
     for length in matrix.shape:

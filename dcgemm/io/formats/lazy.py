@@ -1,22 +1,27 @@
 """A Dask array as a source. A job stores it once before it is read, since a product reads it many times."""
 
+import itertools
 import math
-from collections.abc import Iterator
+import numbers
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 from dask.utils import format_bytes
 
-from dcgemm.core.arrays import DType, Piece
+from dcgemm.core.arrays import Array, DType, Piece
 from dcgemm.core.chunks import choose_chunks
 from dcgemm.core.layout import Layout
 from dcgemm.core.options import Options
 from dcgemm.core.region import Region
-from dcgemm.errors import InputValueError, OverBudgetError
+from dcgemm.core.units import plain
+from dcgemm.errors import InputTypeError, InputValueError, OverBudgetError
 from dcgemm.io.context import IOContext
 from dcgemm.io.opening import check_origin, location_behind
 from dcgemm.io.storage.location import Location
-from dcgemm.io.zarr.scratch import describe_scratch, scratch_location
+from dcgemm.io.zarr.scratch import StoreTarget, describe_scratch, scratch_location
 from dcgemm.io.zarr.source import ZarrSource
 
 _ANY_BUDGET = 1 << 60
@@ -70,6 +75,18 @@ class DaskSource:
             held += (argument for argument, _ in getattr(layer, "indices", ()))  # inline_array=True
         return tuple(filter(None, (location_behind(getattr(item, "value", item)) for item in held)))
 
+    def storing(self, chunks: Sequence[Sequence[int]], target: StoreTarget) -> Any:
+        """Make a Dask array whose computation stores the chunks with these indices along each axis."""
+        array, ones = self.array, (1,) * self.array.ndim
+        meta = np.empty(ones, array.dtype)
+        checked = array.map_blocks(partial(_as_declared, self.stored.name, array.dtype), meta=meta)
+        regular = checked.rechunk(self.layout.unit)
+        stored = regular.map_blocks(partial(_store, target), chunks=ones, meta=np.empty(ones, bool))
+        for axis, indices in enumerate(chunks):
+            if len(indices) < stored.numblocks[axis]:
+                stored = stored.blocks[(*[slice(None)] * axis, list(indices))]
+        return stored
+
     def check(self) -> None:
         self.stored.check()
 
@@ -78,3 +95,30 @@ class DaskSource:
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         return self.stored.read(region, context)
+
+
+def _as_declared(name: str, dtype: DType, block: Any, block_info: Any = None) -> Array:
+    """Check a block against its array's shape and type, which Dask takes on trust."""
+    shape = block_info[None]["chunk-shape"]
+    if not isinstance(block, np.ndarray | np.generic | numbers.Number):
+        raise InputTypeError(
+            f"{name} is a Dask array of {type(block).__name__} blocks, not NumPy arrays. If they are sparse, "
+            "pass a SciPy CSR matrix or a CSR group, or make them dense with map_blocks"
+        )
+    values = plain(f"a block of {name}", block)
+    if values.shape != shape:
+        raise InputValueError(f"{name} declares a block of shape {shape}, but gave {values.shape}")
+    with np.errstate(all="ignore"):
+        cast = (values if dtype.kind == "c" else values.real).astype(dtype, copy=False)
+    rounded = dtype.kind in "fc" and np.can_cast(values.dtype, dtype, "same_kind")
+    if values.dtype != dtype and not rounded and not np.array_equal(cast, values, equal_nan=True):
+        raise InputTypeError(
+            f"{name} declares the type {dtype}, which cannot hold the {values.dtype} that it gave. "
+            "Correct the dtype or meta that it was made with"
+        )
+    return cast
+
+
+def _store(target: StoreTarget, block: Array, block_info: Any = None) -> Array:
+    target.write(tuple(itertools.starmap(range, block_info[0]["array-location"])), block)
+    return np.ones((1,) * block.ndim, bool)

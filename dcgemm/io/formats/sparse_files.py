@@ -15,7 +15,8 @@ from dask.utils import format_bytes
 from dcgemm.core.options import Options
 from dcgemm.errors import InputValueError
 from dcgemm.io.formats.array import ArraySource
-from dcgemm.io.formats.csr import open_csr, scipy_module
+from dcgemm.io.formats.csr import Csr, open_csr, scipy_module
+from dcgemm.io.formats.row_pointers import by_rows
 from dcgemm.io.source import Source
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
@@ -30,57 +31,71 @@ _VALUES = {"pattern": [], "integer": [_INTEGER], "unsigned-integer": [_INTEGER],
 def is_matrix_file(file: str) -> bool:
     with open(file, "rb") as opened:
         start = opened.read(32)
-    return start.startswith(b"PK\3\4") or b"%MatrixMarket" in start or ".mtx" in Path(file.lower()).suffixes
+    return (
+        start.startswith(b"PK\3\4")
+        or b"%matrixmarket" in start.lower()
+        or ".mtx" in Path(file.lower()).suffixes
+    )
 
 
 def open_matrix(file: str, options: Options) -> Source:
     """Read a file as a `Csr`, or as an array if it is a dense Matrix Market file."""
-    matrix = read_matrix(file, options.memory)
-    return ArraySource(matrix) if isinstance(matrix, np.ndarray) else open_csr(file, matrix, options)
-
-
-def read_matrix(file: str, memory: int | None) -> Any:
-    """A SciPy CSR array, or a NumPy array from a dense Matrix Market file."""
     scipy_module("sparse", f"reading {file}")
     try:
-        return _read_npz(file, memory) if zipfile.is_zipfile(file) else _read_matrix_market(file, memory)
+        return (
+            _read_npz(file, options)
+            if zipfile.is_zipfile(file)
+            else _read_matrix_market(file, options.memory)
+        )
     except InputValueError:
         raise
     except (ValueError, OverflowError, EOFError, gzip.BadGzipFile, zlib.error, MemoryError) as error:
         raise InputValueError(f"{file} cannot be read as a Matrix Market file: {error}") from None
 
 
-def _read_npz(file: str, memory: int | None) -> Any:
+def _read_npz(file: str, options: Options) -> Csr:
     try:
         with zipfile.ZipFile(file) as archive:
-            _check_fits(file, sum(member.file_size for member in archive.infolist()), memory)
+            _check_fits(file, sum(member.file_size for member in archive.infolist()), options.memory)
         matrix = scipy_module("sparse", file).load_npz(file)
         if matrix.format in ("csc", "bsr"):  # SciPy's conversions trust their indices
             matrix.check_format(full_check=True)
-        return matrix.tocsr()
+        if matrix.format in ("coo", "csc"):
+            return by_rows(file, matrix)
+        _check_fits(file, matrix.shape[0], options.memory)
+        return open_csr(file, matrix.tocsr(), options)
     except InputValueError:
         raise
     except Exception as error:  # whatever a damaged archive or a missing member raises
         raise InputValueError(f"{file} is not a matrix from scipy.sparse.save_npz: {error}") from None
 
 
-def _read_matrix_market(file: str, memory: int | None) -> Any:
+def _read_matrix_market(file: str, memory: int | None) -> Source:
     scipy_io, opener = scipy_module("io", file), _OPENERS.get(Path(file).suffix.lower(), open)
     with opener(file, "rt", encoding="utf-8-sig", errors="replace") as text:
         content = (text.read(memory // _COPIES + 1 if memory else -1) + "\n").encode()
     _check_fits(file, len(content), memory)
-    header = match[0] if (match := _HEADER.match(content)) else content
+    given = match[0] if (match := _HEADER.match(content)) else content
+    header = re.sub(rb"(?i)\A%%matrixmarket", b"%%MatrixMarket", given)
     height, width, entries, layout, field, symmetry = scipy_io.mminfo(io.BytesIO(header))
+    if symmetry != "general" and height != width:
+        raise ValueError(f"it is {symmetry}, but has {height:,} rows and {width:,} columns")
+    if layout == "array":
+        triangle = height * (height + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+        entries = height * width if symmetry == "general" else triangle
     position = [] if layout == "array" else [_INTEGER, _INTEGER]
     body = _checked(content[len(header) :], position + _VALUES.get(field, [_REAL]), header)
-    del content, match
-    if entries > 2 * len(body):
-        raise ValueError(f"it is too short for its {entries:,} entries")
+    del content, match, given
+    # SciPy would take the missing end of a triangle for zeros.
+    if (found := sum(1 for _ in re.finditer(rb"\S.*", body))) != entries:
+        raise ValueError(f"it is too {'short' if found < entries else 'long'} for its {entries:,} entries")
     if layout == "array":
-        return scipy_io.mmread(io.BytesIO(header + body)) if entries else np.zeros((height, width))
-    listed = scipy_io.mmread(io.BytesIO(header + body))
-    matrix = scipy_module("sparse", file).csr_array(listed)
-    if symmetry != "general" and matrix.nnz < listed.nnz:
+        return ArraySource(
+            scipy_io.mmread(io.BytesIO(header + body)) if entries else np.zeros((height, width))
+        )
+    listed = scipy_module("sparse", file).coo_array(scipy_io.mmread(io.BytesIO(header + body)))
+    matrix = by_rows(file, listed)
+    if symmetry != "general" and matrix.entries < listed.nnz:
         raise ValueError(
             f'it is {symmetry}, but lists an element twice. If it has both triangles, say "general"'
         )

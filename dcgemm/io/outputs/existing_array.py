@@ -15,6 +15,7 @@ from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.checkpoint.lease import Lease, read_document
 from dcgemm.io.checkpoint.marker import Marker
 from dcgemm.io.checkpoint.provenance import ATTRIBUTE, FORMAT, difference, parameters
+from dcgemm.io.outputs.group import refuse_step_of_running_job
 from dcgemm.io.outputs.protocol import Contents, Leasing, Run
 from dcgemm.io.outputs.replacing import APPLIED
 from dcgemm.io.outputs.run import JournalledRun
@@ -66,6 +67,7 @@ class ExistingArray(StoredOutput):
             )
         check_current("out", array, self.location)
         check_chunk_keys("out", array, self.location)
+        refuse_step_of_running_job(self.location)
         refuse_packing(self.location, stored_attributes(self.location))
         if array.shape != contents.shape:
             raise InputValueError(f"out has shape {array.shape}, but the result has shape {contents.shape}")

@@ -52,11 +52,8 @@ class GroupOutput:
     """
 
     def __init__(self, location: Location, name: str, options: Options) -> None:
-        self.location, self.overwrite, self.attributes = (
-            location,
-            options.overwrite,
-            dict(options.attrs or {}),
-        )
+        self.location, self.overwrite = location, options.overwrite
+        self.attributes = dict(options.attrs or {})
         self.steps: dict[str, bool | int] = {}  # each is True once it is whole
         self.visited: set[str] = set()  # by this run
         self.declared = self.stale = self.finished = self._begun = False
@@ -154,7 +151,10 @@ class GroupOutput:
             return zarr.open_group(self.location.store, mode="r", zarr_format=3)
 
     def _is_tidy(self) -> bool:
-        left_over = self.location.child(WORK).list_keys() or self.location.child(LEASES).list_keys()
+        work = self.location.child(WORK)
+        # Some object stores go on listing folders that have been emptied.
+        has_work = work.folder.is_dir() if work.folder else work.list_keys()
+        left_over = has_work or self.location.child(LEASES).list_keys()
         return bool(self._seen.get("consolidated_metadata") and not left_over)
 
     def _save(self, lease: Lease, **changes: Any) -> None:

@@ -7,10 +7,12 @@ import zarr
 
 from dcgemm.core.options import Options
 from dcgemm.core.region import Shape
+from dcgemm.core.units import as_attributes
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.checkpoint.journal import checksum
 from dcgemm.io.checkpoint.provenance import ATTRIBUTE
 from dcgemm.io.opening import find_array
+from dcgemm.io.outputs.group import refuse_step_of_running_job
 from dcgemm.io.outputs.protocol import Contents
 from dcgemm.io.outputs.replacing import delete_array, holds_array
 from dcgemm.io.outputs.run import JournalledRun
@@ -70,6 +72,8 @@ class NewArray(StoredOutput):
     def _check_fits(self, contents: Contents) -> None:
         refuse_packing(self.location, self.options.attrs or {})
         check_surroundings(self.location)
+        if not self.member:
+            refuse_step_of_running_job(self.location)
         self._occupied = holds_array(self.location)
         for group in self._groups[:1]:
             sizes = dict(zip(contents.dims or (), contents.shape, strict=False))
@@ -109,7 +113,7 @@ class NewArray(StoredOutput):
             return self._finished
         if self._resumed:  # its chunks stay, though this budget might choose others
             return array_from_document(self._resumed.array)
-        attributes = dict(self.options.attrs or {})
+        attributes = as_attributes(contents.units) | (self.options.attrs or {})
         if self._groups and (further := contents.coordinates.keys() - set(contents.dims or ())):
             attributes["coordinates"] = " ".join(sorted(further))  # the CF convention, which xarray follows
         return describe_array(contents.shape, contents.dtype, chunks, contents.dims, attributes, self.options)

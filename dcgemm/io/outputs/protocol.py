@@ -12,6 +12,7 @@ import numpy as np
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, Shape
+from dcgemm.core.units import Units
 from dcgemm.io.checkpoint.keeper import LeaseKeeper
 from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.formats.planned import PlannedSource
@@ -37,6 +38,7 @@ class Contents:
     call: Callable[[], Json] = dict  # its record, which lists the operands' chunks and so is made when needed
     depth: int = 0
     sums: str = "K"  # what the range of a partial sum stands for
+    units: Units = ()
 
 
 class Run(Protocol):

@@ -4,8 +4,10 @@ Zarr's own `overwrite` wipes the folder, whatever is in it.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from dcgemm.errors import InputValueError, OutputExistsError
 from dcgemm.io.checkpoint.lease import RUN_FOLDER, Lease
@@ -57,9 +59,9 @@ def delete_array(lease: Lease, rewritten: Callable[[str], bool], member: str = "
     # No lease can stop a deletion that is on its way to an object store, so few are sent.
     lease.delete([prefix + key for key in stale if root or not rewritten(key)])
     if root:  # an array with fewer axes needs these folders' names for files
-        delete_if_empty(
-            {parent for key in stale for parent in (root / key).parents if root in parent.parents}
-        )
+        emptied = {parent for key in stale for parent in (root / key).parents if root in parent.parents}
+        never_filled = (Path(folder) for folder, _, _ in os.walk(root / "c") if not (root / "c").is_symlink())
+        delete_if_empty({*emptied, *never_filled})
 
 
 def _chunk_test(location: Location) -> Callable[[str], bool]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dcgemm.core.arrays import Array, DType, Piece
 from dcgemm.core.layout import Axes, Layout
-from dcgemm.core.region import Region
+from dcgemm.core.region import Region, unbroadcast, whole
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
@@ -40,6 +40,10 @@ class SourceView:
         for source in self.sources:
             source.check()
 
+    def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        """Yield regions of its sources that hold all that any read within `region` may touch."""
+        return ((source, whole(source.layout.shape)) for source in self.sources)
+
     def fingerprint(self) -> str | None:
         return self.combine([source.fingerprint() for source in self.sources])
 
@@ -48,6 +52,23 @@ class SourceView:
         if len(fingerprints) == 1:
             return fingerprints[0]
         return digest(fingerprints) if all(fingerprints) else None
+
+
+@dataclass(frozen=True)
+class Elementwise(SourceView):
+    """The base of a view whose sources have as many axes as it has, and broadcast to it."""
+
+    def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        return ((source, unbroadcast(region, source.layout.shape)) for source in self.sources)
+
+
+def reached(source: Source, region: Region) -> Iterator[tuple[Source, Region]]:
+    """Follow a region through any number of views, to the sources behind them."""
+    if isinstance(source, SourceView):
+        for inner in source.reads(region):
+            yield from reached(*inner)
+    else:
+        yield source, region
 
 
 def leaves(source: Source) -> Iterator[Source]:
@@ -68,6 +89,9 @@ class AxesView(SourceView):
     @property
     def layout(self) -> Layout:
         return self.source.layout.viewed(self.axes)
+
+    def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        yield self.source, stored_region(region, self.axes)
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         for part, values in self.source.read(stored_region(region, self.axes), context):

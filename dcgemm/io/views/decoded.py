@@ -1,7 +1,7 @@
 """Packed values and markers for no data, which the CF conventions describe in an array's attributes."""
 
 import base64
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,15 @@ from dcgemm.core.options import checked
 from dcgemm.core.region import Region
 from dcgemm.core.samples import expand
 from dcgemm.errors import InputTypeError
+from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
-from dcgemm.io.views.base import SourceView
+from dcgemm.io.views.base import Elementwise
 from dcgemm.io.views.elementwise import STRIP, in_strips
 
 
 @dataclass(frozen=True)
-class Decoded(SourceView):
+class Decoded(Elementwise):
     """The stored numbers times `scale` plus `offset`, and NaN for each marker, as xarray decodes them."""
 
     raw: DType  # the stored type, with the sign that `_Unsigned` gives it
@@ -50,8 +51,10 @@ class Decoded(SourceView):
                     values += self.offset
                 yield part, values
 
-    def __str__(self) -> str:
-        return f"decoded({self.raw.name},{list(self.markers)},{self.scale},{self.offset})"
+    def combine(self, fingerprints: Sequence[str | None]) -> str | None:
+        return fingerprints[0] and digest(
+            [fingerprints[0], f"{self.raw} {self.markers} {self.scale} {self.offset}"]
+        )
 
 
 def decoded(name: str, source: Source, attributes: Mapping[str, Any]) -> Decoded | None:

@@ -13,7 +13,7 @@ from dcgemm.core.region import Region, index, round_up, unbroadcast, within
 from dcgemm.core.samples import expand, holds_integers, numeric_type, parts_of
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source, read_whole
-from dcgemm.io.views.base import SourceView
+from dcgemm.io.views.base import Elementwise
 
 STRIP = 1 << 16  # elements: a temporary that stays in cache, and still repays its Python
 _LEAST_PIECE = 1 << 18
@@ -25,7 +25,7 @@ def in_strips(layout: Layout, dtype: DType) -> Layout:
 
 
 @dataclass(frozen=True)
-class Expanded(SourceView):
+class Expanded(Elementwise):
     """Samples as complex numbers, and perhaps their conjugates. A pad looks through it, and does both."""
 
     conjugate: bool
@@ -57,7 +57,7 @@ def unexpanded(source: Source) -> tuple[Source, bool]:
 
 
 @dataclass(frozen=True)
-class IsZero(SourceView):
+class IsZero(Elementwise):
     @property
     def dtype(self) -> DType:
         return np.dtype(bool)
@@ -72,7 +72,7 @@ class IsZero(SourceView):
 
 
 @dataclass(frozen=True)
-class Joint(SourceView):
+class Joint(Elementwise):
     """The base of a view of two sources. The other has as many axes, and broadcasts to the first."""
 
     other: Source

@@ -1,4 +1,4 @@
-"""Views that find complex samples in what an instrument stored. `spec/samples.py` has their types."""
+"""Views that find complex samples in what an instrument stored. `core/samples.py` has their types."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,8 +10,8 @@ from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, index, within
 from dcgemm.core.samples import pair_type, parts_of
 from dcgemm.io.context import IOContext
-from dcgemm.io.source import read_whole
-from dcgemm.io.views.base import SourceView
+from dcgemm.io.source import Source, read_whole
+from dcgemm.io.views.base import Elementwise, SourceView
 from dcgemm.io.views.elementwise import STRIP, Joint, in_strips
 
 
@@ -32,6 +32,9 @@ class Pairs(SourceView):
         apart = 2 * stored.scratch * (stored.unit[-1] == 1)  # to read the imaginary parts too
         return replace(pairs, stored_ratio=stored.stored_ratio, scratch=pairs.scratch + apart)
 
+    def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        yield self.source, (*region, range(2))
+
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         dtype, room = self.dtype, Reused()
         for part, values in self.source.read((*region, range(2)), context):
@@ -45,7 +48,7 @@ class Pairs(SourceView):
 
 
 @dataclass(frozen=True)
-class Records(SourceView):
+class Records(Elementwise):
     real: str
     imaginary: str
 
@@ -69,7 +72,7 @@ class Records(SourceView):
 
 
 @dataclass(frozen=True)
-class Nibbles(SourceView):
+class Nibbles(Elementwise):
     coding: DType
 
     @property

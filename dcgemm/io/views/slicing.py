@@ -9,6 +9,7 @@ from dcgemm.core.arrays import Array, Piece
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, ceil_div, groups_in, intersect
 from dcgemm.io.context import IOContext
+from dcgemm.io.source import Source
 from dcgemm.io.views.base import SourceView
 
 _SMALL_GAP = 1 << 14  # elements: reading through it costs less than another request
@@ -30,6 +31,14 @@ class Sliced(SourceView):
         several = into_chunk + (len(picked) - 1) * step >= chunk
         skewed = self.axis in layout.skewed or (several and unit > 1 and (into_chunk >= step or chunk % step))
         return layout.with_axis(self.axis, (len(picked), unit, bool(skewed)))
+
+    def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        wanted = self.picked[region[self.axis].start : region[self.axis].stop]
+        rising = wanted if wanted.step > 0 else wanted[::-1]
+        if (layout := self.source.layout).exact:  # whether it reads through a gap depends on the region
+            layout = replace(layout, unit=layout.shape)
+        for run in _runs(layout, region, self.axis, rising, 1):
+            yield self.source, _along(region, self.axis, run)
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         axis, context = self.axis, replace(context, cropping=True)
@@ -56,8 +65,12 @@ class Squeezed(SourceView):
     def layout(self) -> Layout:
         return self.source.layout.with_axis(self.axis)
 
+    def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        yield self.source, (*region[: self.axis], range(1), *region[self.axis :])
+
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
-        for part, values in self.source.read((*region[: self.axis], range(1), *region[self.axis :]), context):
+        [(source, stored)] = self.reads(region)
+        for part, values in source.read(stored, context):
             yield _along(part, self.axis), values.squeeze(self.axis)
 
 
@@ -77,6 +90,10 @@ class Split(SourceView):
         )
         groups = stored // length, ceil_div(chunk, length), skewed and chunk > length
         return layout.with_axis(self.axis, groups, (length, min(chunk, length), skewed and chunk <= length))
+
+    def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        span = range(region[self.axis].start * self.length, region[self.axis].stop * self.length)
+        yield self.source, _along(_along(region, self.axis), self.axis, span)
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         axis, length = self.axis, self.length

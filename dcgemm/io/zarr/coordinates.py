@@ -72,7 +72,7 @@ def encode_coordinates(coordinates: Coordinates) -> dict[str, bytes]:
     except (TypeError, ValueError, NotImplementedError) as error:
         raise InputValueError(
             f"the coordinates {', '.join(coordinates)} cannot all be stored in Zarr: {error}. "
-            "Drop those that cannot, or reset a stacked index"
+            "Drop those that cannot"
         ) from None
     return {key: value.to_bytes() for key, value in documents.items() if key != "zarr.json"}
 

@@ -12,7 +12,7 @@ from zarr.codecs import Crc32cCodec
 
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.options import Options
-from dcgemm.core.region import Shape, index, shape_of, whole
+from dcgemm.core.region import Region, Shape, index, shape_of, whole
 from dcgemm.io.context import IOContext
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
@@ -38,13 +38,12 @@ def describe_scratch(name: str, location: Location, shape: Shape, dtype: DType, 
 
 @dataclass(frozen=True)
 class StoreTarget:
-    """What `dask.array.store` writes whole chunks to."""
+    """What a Dask operand's chunks are written to."""
 
     format: UnitFormat
 
-    def __setitem__(self, slices: tuple[slice, ...], values: Array) -> None:
-        unit, location = tuple(range(s.start, s.stop) for s in slices), self.format.location
-        buffer = self.format.blank(unit, IOContext())
+    def write(self, unit: Region, values: Array) -> None:
+        location, buffer = self.format.location, self.format.blank(unit, IOContext())
         buffer[index(whole(shape_of(unit)))] = values
         with storage_errors(f"staging in {location}"):
             location.set(self.format.key(unit), *self.format.encode(unit, buffer))

@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -46,6 +46,7 @@ class ZarrSource:
     missing: str
     read_ahead: int  # bytes to request at once from a distant store
     lease: Lease | None = None  # of an unfinished output, whose metadata is not stored yet
+    attributes: Json = field(default_factory=dict, compare=False)  # as the store has them
 
     @classmethod
     def at(cls, name: str, array: "zarr.Array[Any]", location: Location, options: Options) -> "ZarrSource":
@@ -119,6 +120,15 @@ class ZarrSource:
                     yield part, values[index(in_cell(part, chunk.shape))]
         if any_absent:
             self.check()  # a store that has vanished must not read as fill values
+
+    def chunks_stored(self, region: Region, context: IOContext) -> Iterator[tuple[Region, bool]]:
+        """Yield each chunk's part of the region, and whether that chunk exists."""
+        with storage_errors(f"{self.name}: reading {self.location}"):
+            for batch in _batches(self._locate(region, context), self.layout.units_per_request):
+                asked = [(key, slice(0, 1)) for _, key, span in batch if span == ALL]
+                found = iter(self.location.fetch(asked, context))
+                for part, _, span in batch:
+                    yield part, (next(found) if span == ALL else span) is not None
 
     def _locate(self, region: Region, context: IOContext) -> Iterator[tuple[Region, str, slice | None]]:
         """Each chunk's part of the region, its key, and its bytes there: None if a shard lacks it."""

@@ -96,8 +96,8 @@ class DaskCluster:
         for token in tokens:
             LOCAL_SPECS.pop(token, None)
 
-    def compute(self, collection: Any) -> None:
-        self.client.compute(collection, sync=True)
+    def compute(self, collections: Sequence[Any]) -> None:
+        self.client.compute(list(collections), sync=True)
 
     def hold(self, address: str, make: Callable[[str], object]) -> object:
         return self.client.submit(

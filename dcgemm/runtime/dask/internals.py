@@ -9,13 +9,14 @@ from typing import Any
 from dask.typing import Key
 from distributed import Client, Scheduler, Worker
 from distributed.threadpoolexecutor import thread_state
+from distributed.utils import thread_state as task_state  # type: ignore[attr-defined]
 
 from dcgemm.errors import WorkerUnavailableError
 
 
 def in_task() -> bool:
     """Say whether this thread is running a task of a Dask worker."""
-    return hasattr(thread_state, "execution_state") and hasattr(thread_state, "key")
+    return hasattr(task_state, "execution_state")
 
 
 def holds_slot() -> bool:

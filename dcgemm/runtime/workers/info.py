@@ -8,23 +8,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dask.system import CPU_COUNT
+from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
 from dcgemm.backends.cuda.gpu import Gpu, NoGpuError, find_gpu
 from dcgemm.backends.registry import Hardware, probe_hardware
 from dcgemm.core.resources import Resources, budget_within
+from dcgemm.errors import InputValueError
 from dcgemm.runtime.stage import Needs
 from dcgemm.runtime.workers.chunk_cache import cached_bytes
 from dcgemm.runtime.workers.workspace import Terms, device_bytes, has_room, reserved_bytes
 from dcgemm.version import __version__
 
-CALLER_MEMORY = MEMORY_LIMIT
 THIS_PROCESS = "threads"
 """The address and the id of the worker that the caller's own threads make up."""
 
 _PROCESS = uuid.uuid4().hex
 _GPU_SHARE = 0.75  # of all its memory, not of what is free, so that the same call gets the same plan
 _GPU_HEADROOM = 256 << 20  # for cuBLAS's workspace and the kernels' code
+
+
+def require_room(what: str, nbytes: int, remedy: str) -> None:
+    """Refuse an array that could not fit in the caller's memory."""
+    if nbytes > MEMORY_LIMIT:
+        raise InputValueError(f"{what} takes {format_bytes(nbytes)}, more than this process has. {remedy}")
 
 
 @dataclass(frozen=True)

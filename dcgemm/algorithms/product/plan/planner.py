@@ -219,7 +219,9 @@ def _plan(
         nothing = Tiling(ones, ones, ones, 1, 1, 1, Side.A, 1, 1), Footprint(0, 0, 0), Cost()
         return ProductPlan(problem, out, backend, resources, *nothing, held, chunks, 1, 1)
 
-    factors = {"ab"[side]: problem.operand(side) for side in problem.structure.sides if problem.depth}
+    factors = {
+        problem.names[side]: problem.operand(side) for side in problem.structure.sides if problem.depth
+    }
     cause = largest_need(factors | {"c": problem.c, "out": out}, held)
     unit = problem.structure.granule(out.unit)  # what whole units fill must be whole units
     if unit[-1] > 4 * max(out.unit[-2:]):

@@ -165,7 +165,8 @@ class Search:
             tiling = self._tiling(point)
             memory = self.footprint(tiling)
             self.scores[point] = math.inf
-            if memory.fits(self.resources):
+            sizes = math.prod(tiling.pad[:-2]), *tiling.pad[-2:], tiling.depth
+            if memory.fits(self.resources) and max(sizes) <= self.kernel.longest:
                 found = cost(self.problem, self.out, self.kernel, self.resources, tiling, memory.total)
                 self.scores[point] = found.seconds() * self._caution(found)
         return self.scores[point]

@@ -19,7 +19,7 @@ def with_views(arguments: dict[str, Any]) -> dict[str, Any]:
     arguments, storage = dict(arguments), {"storage_options": arguments.get("storage_options")}
     for name in [key.removesuffix("_samples") for key in arguments if key.endswith("_samples")]:
         for flag, step in zip(FLAGS, (_samples, _slice, _split, _axes), strict=True):
-            if (text := arguments.pop(f"{name}_{flag}")) is None:
+            if (text := arguments.pop(f"{name}_{flag}", None)) is None:
                 continue
             if arguments[name] is None:
                 raise InputValueError(f"--{name}-{flag} is given without --{name}")
@@ -33,7 +33,7 @@ def with_views(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _samples(x: Any, text: str, storage: dict[str, Any]) -> Any:
-    format, _, rest = text.partition(",")
+    format, _, rest = str(text).partition(",")
     if format == "parts":
         if not rest.startswith("imag="):
             raise ValueError
@@ -46,7 +46,7 @@ def _samples(x: Any, text: str, storage: dict[str, Any]) -> Any:
     return dcgemm.samples(x, cast(Any, format), **keywords, **storage)
 
 
-def _slice(x: Any, text: str, storage: dict[str, Any]) -> Any:
+def _slice(x: Any, text: Any, storage: dict[str, Any]) -> Any:
     def parsed(item: str) -> Any:
         if item in ("...", "None"):
             return ... if item == "..." else None
@@ -54,7 +54,7 @@ def _slice(x: Any, text: str, storage: dict[str, Any]) -> Any:
             raise ValueError
         return slice(*(int(n) if n.strip() else None for n in item.split(":"))) if ":" in item else int(item)
 
-    return dcgemm.open(x, **storage)[tuple(map(parsed, _items(text)))]
+    return dcgemm.open(x, **storage)[tuple(map(parsed, _items(text))) if isinstance(text, str) else text]
 
 
 def _split(x: Any, text: str, storage: dict[str, Any]) -> Any:
