@@ -11,27 +11,27 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 
 
 def main() -> None:
-    from benchmarks import (
+    from benchmarks.faults import campaign
+    from benchmarks.gpu import products as gpu
+    from benchmarks.gpu import savings as gpu_savings
+    from benchmarks.harness import Bench, describe_machine
+    from benchmarks.jobs import (
         clusters,
-        faults,
-        gpu,
-        gpu_savings,
+        cores,
         hermitian,
-        hermitian_kernels,
         instruments,
-        kernels,
         memory,
-        methods,
         monitoring,
         processes,
-        series,
         sparse,
         stores,
         transposition,
         verification,
         workflows,
     )
-    from benchmarks.harness import Bench, describe_machine
+    from benchmarks.kernels import hermitian as hermitian_kernels
+    from benchmarks.kernels import methods, series
+    from benchmarks.kernels import products as kernels
 
     suites = {
         "kernel": kernels.block,
@@ -43,6 +43,7 @@ def main() -> None:
         "latency": processes.latency,
         "memory": memory.memory,
         "planning": processes.planning,
+        "cores": cores.many_cores,
         "scaling": clusters.scaling,
         "3m": methods.study,
         "3m-zarr": stores.three_products,
@@ -62,7 +63,7 @@ def main() -> None:
         "trust": stores.trust,
         "monitoring": monitoring.cost,
         "detection": verification.detection,
-        "faults": faults.campaign,
+        "faults": campaign.campaign,
     }
     on_a_gpu = {
         "gpu-kernel": gpu.kernel,

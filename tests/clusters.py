@@ -24,7 +24,7 @@ def _fork_server():
     """Its children need not load the libraries. It starts as a worker would, whichever test is first."""
     nannys = {name: str(x) for name, x in dask.config.get("distributed.nanny.pre-spawn-environ").items()}
     with mock.patch.dict(os.environ, nannys | _ENVIRONMENT, clear=True), contextlib.chdir(_ROOT):
-        multiprocessing.set_forkserver_preload(["benchmarks.preload", "tests.mishaps"])
+        multiprocessing.set_forkserver_preload(["benchmarks.faults.preload", "tests.mishaps"])
         multiprocessing.forkserver.ensure_running()
     return "forkserver"
 

@@ -73,7 +73,7 @@ def angles_of(directions: Array) -> Array:
 
     def angles(span: slice) -> Array:
         east, north, up = np.asarray(dcgemm.open(directions)[span]).T
-        return np.column_stack(np.degrees([np.arctan2(east, north), np.arctan2(up, np.hypot(east, north))]))
+        return np.array(np.degrees([np.arctan2(east, north), np.arctan2(up, np.hypot(east, north))]).T)
 
     return _by_blocks(angles, len(directions))
 

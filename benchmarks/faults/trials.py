@@ -12,8 +12,8 @@ import scipy.sparse
 import zarr
 from zarr.storage import LocalStore, StorePath
 
-from benchmarks.kinds import KINDS, MEMBERS, UPDATES, Input, Kind
-from benchmarks.rig import FlakyStore
+from benchmarks.faults.kinds import KINDS, MEMBERS, UPDATES, Input, Kind
+from benchmarks.faults.rig import FlakyStore
 
 STORES = "files", "flaky", "S3"
 _BETA = 1.3

@@ -31,7 +31,7 @@ def detection(bench: Bench) -> None:
     heading("operands", "false alarms", "caught", "floor")
     n, rng = 8192 // bench.shrink, np.random.default_rng(4)
     for name, a, b in _operands(n):
-        result = dcgemm.gemm(a, b, progress=False).array
+        result = dcgemm.gemm(a, b, progress=False, device="cpu").array
         right, caught = [dcgemm.verify(a, b, result) for _ in range(bench.repeats)], 0
         for _ in range(bench.repeats):
             # Each alone in its row, and few enough that the verdict names each by itself.

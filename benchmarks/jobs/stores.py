@@ -16,7 +16,7 @@ import dcgemm
 from benchmarks import peers
 from benchmarks.cases import FIVE, SHAPES, SQUARE, SWEEP
 from benchmarks.harness import Bench, Operands, heading, noise, row
-from benchmarks.kernels import Stages
+from benchmarks.kernels.products import Stages
 from benchmarks.peak import fma_peak
 from dcgemm.backends.cpu.backend import CpuBackend
 from dcgemm.backends.cpu.target import host_target
@@ -35,12 +35,16 @@ class Ours:
             "b": operands.b,
             "memory": case.memory,
             "progress": False,
+            "device": "cpu",
         } | options
         sizes = math.prod(case.a[:-2]), case.a[-2], case.b[-1], case.a[-1]
-        CpuBackend.for_shape(
+        backend = CpuBackend.for_shape(
             np.dtype(case.dtype), host_target(), *sizes, options.get("method", "4m")
-        ).prepare()
-        dcgemm.gemm(np.ones((1, 1), case.dtype), np.ones((1, 1), case.dtype), client=options.get("client"))
+        )
+        backend.prepare()
+        if client := options.get("client"):
+            client.run(backend.prepare)
+        dcgemm.gemm(np.ones((1, 1), case.dtype), np.ones((1, 1), case.dtype), client=client)
 
     def __call__(self) -> Any:
         self.results.append(dcgemm.gemm(out=self.operands.out, **self.arguments))
@@ -51,9 +55,7 @@ class Ours:
 
 
 def five_cases(bench: Bench) -> None:
-    heading(
-        "seconds", "in RAM", "dask.array", "rechunked", "Cubed", "dcgemm", "× the better peer", "÷ in RAM"
-    )
+    heading("seconds", "in RAM", "dask.array", "rechunked", "Cubed", "dcgemm", "× the best peer", "÷ in RAM")
     gains = []
     for case in bench.cases(FIVE):
         operands = bench.stored(case)
@@ -70,7 +72,7 @@ def five_cases(bench: Bench) -> None:
             "ours": Ours(operands),
         }
         t = bench.race(contenders, operands.check)
-        gains.append(min(t["dask"], t["cubed"]) / t["ours"])
+        gains.append(min(t["dask"], t.get("rechunked", math.inf), t["cubed"]) / t["ours"])
         row(
             case.name,
             t["ram"],
@@ -82,9 +84,7 @@ def five_cases(bench: Bench) -> None:
             t["ours"] / t["ram"],
         )
     if gains:
-        print(
-            f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}× the better of dask.array and Cubed."
-        )
+        print(f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}× the best peer.")
 
 
 def three_products(bench: Bench) -> None:

@@ -30,7 +30,7 @@ _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.
 
 # Forked from a process that has done the imports, a new one starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["benchmarks.faults", "benchmarks.preload"])
+_context.set_forkserver_preload(["benchmarks.faults.campaign", "benchmarks.faults.preload"])
 
 
 class HangError(Exception):

@@ -31,7 +31,7 @@ def workflows(bench: Bench) -> None:
     steering = np.exp(2j * np.pi * phases / SPEED_OF_LIGHT).astype(np.complex64)
 
     common = {"integrate": length, "frequency": first, "channel_width": width}
-    common |= {"memory": _MEMORY, "progress": False}
+    common |= {"memory": _MEMORY, "progress": False, "device": "cpu"}
     beams = partial(
         beamform.run, positions=positions, directions=np.column_stack([azimuth, 0 * azimuth]), **common
     )

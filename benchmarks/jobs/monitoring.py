@@ -16,7 +16,7 @@ from dask.system import CPU_COUNT
 import dcgemm
 from benchmarks.cases import SQUARE
 from benchmarks.harness import Bench, heading, noise, row
-from benchmarks.stores import Ours
+from benchmarks.jobs.stores import Ours
 from dcgemm.dashboard.own_server import own_server
 from dcgemm.runtime.workers.meter import Meter
 

@@ -19,6 +19,8 @@ import zarr
 import dcgemm
 from benchmarks.cases import Shape
 from benchmarks.harness import Bench, heading, noise, row
+from dcgemm import workflows
+from dcgemm.api.convert import RawFormat, convert
 from dcgemm.core.region import cells, index, shape_of, whole
 
 MIB = 1 << 20
@@ -111,6 +113,28 @@ def _job(stored: Folder, count: int) -> Call:
     return program
 
 
+def _correlate(stored: Folder, integrations: int) -> Call:
+    return partial(workflows.correlate.run, stored("x", (2 * integrations, 2), (1 << 15, 2)), integrate=2)
+
+
+def _beamform(stored: Folder, beams: int) -> Call:
+    x, angles = stored("x", (16, 4), (16, 4)), np.linspace(0, 90, 2 * beams).reshape(beams, 2)
+    array = {"positions": np.eye(4, 3), "directions": angles, "frequency": 1e9}
+    return partial(workflows.beamform.run, x, **array)
+
+
+def _coils(stored: Folder, spokes: int) -> Call:
+    kspace = stored("x", (8, spokes, 8), (8, 512, 8))
+    return partial(workflows.coils.run, kspace, axes="coil,spoke,sample", virtual_coils=2)
+
+
+def _empty_rows(stored: Folder, rows: int) -> Call:
+    stored.path.mkdir()
+    file = stored.path / "a.mtx"
+    file.write_text(f"%%MatrixMarket matrix coordinate real general\n{rows} 1 1\n1 1 1")
+    return lambda out, **options: convert(str(file), out, RawFormat(), **options)
+
+
 CASES = {
     "square": Case(4096**2, _square, 256 * MIB),
     "deep": Case(65_536, _deep, 64 * MIB),
@@ -125,6 +149,10 @@ CASES = {
     "sparse product": Case(10**6, _sparse_product, 48 * MIB),
     "sparse transposition": Case(10**6, lambda stored, n: partial(dcgemm.transpose, stored.permutation(n))),
     "job with a map": Case(10**6, _job),
+    "correlate's integrations": Case(10**6, _correlate, 32 * MIB),
+    "beamform's beams": Case(10**5, _beamform, 32 * MIB),
+    "coils' spokes": Case(10**4, _coils, 32 * MIB),
+    "a file's empty rows": Case(5 * 10**7, _empty_rows, 64 * MIB),
 }
 
 
@@ -146,7 +174,9 @@ def _status(name: str) -> int:
 def _added(name: str, size: int, folder: Path) -> tuple[int, int, int]:
     """Give the bytes of the inputs and the output, the budget, and the peak that the call added."""
     case = CASES[name]
-    call = partial(case.call(Folder(folder), size), out=folder / "out", threads=2, progress=False)
+    call = partial(
+        case.call(Folder(folder), size), out=folder / "out", threads=2, device="cpu", progress=False
+    )
     budget = case.budget or least_budget(call)
     ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse what earlier ones have freed
     Path("/proc/self/clear_refs").write_text("5")

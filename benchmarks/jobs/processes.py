@@ -7,6 +7,8 @@ import sys
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import dcgemm
 from benchmarks.harness import Bench, heading, noise, row
 
@@ -48,8 +50,16 @@ def latency(bench: Bench) -> None:
     dcgemm.gemm(small, small)
     row(
         "a second call on 64 × 64 arrays",
-        f"{bench.race({'': partial(dcgemm.gemm, small, small)}, repeats=21)['']:.3f}",
+        f"{bench.race({'': partial(dcgemm.gemm, small, small)}, repeats=21)['']:.4f}",
     )
+    square = noise((2048 // bench.shrink,) * 2, "complex64")
+    dcgemm.gemm(square, square, device="cpu")
+    contenders = {
+        "NumPy": partial(np.matmul, square, square),
+        "dcgemm": partial(dcgemm.gemm, square, square, device="cpu"),
+    }
+    for name, seconds in bench.race(contenders, repeats=2 * bench.repeats + 1).items():
+        row(f"{len(square)}³ in memory: {name}", f"{seconds:.3f}")
     row("`dcgemm --help`", bench.race({"": partial(_python, "-m", "dcgemm", "--help")})[""])
     first = "import dcgemm, numpy; x = numpy.ones((64, 64), 'complex64'); dcgemm.gemm(x, x)"
     cold = partial(_python, "-c", first, NUMBA_CACHE_DIR=str(bench.folder / "work"))

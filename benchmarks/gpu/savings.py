@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cases import Case, cube
-from benchmarks.gpu import backend_for, bursts, errors, noise, ours
+from benchmarks.gpu.products import backend_for, bursts, errors, noise, ours
 from benchmarks.harness import Bench, heading, row
-from benchmarks.methods import LOPSIDED
+from benchmarks.kernels.methods import LOPSIDED
 from dcgemm.backends.cuda.kernels import cublas, elements
 from dcgemm.backends.cuda.kernels import hemv as hemv_kernels
 from dcgemm.backends.cuda.library import cupy

@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 import fsspec
 import xxhash
 
+from benchmarks.faults.kinds import KINDS, MEMBERS
+from benchmarks.faults.rig import HANG, Cluster, HangError, as_a_command, end, s3_server, send, spawn
+from benchmarks.faults.trials import STORES, Trial
 from benchmarks.harness import Bench, heading, row
-from benchmarks.kinds import KINDS, MEMBERS
-from benchmarks.rig import HANG, Cluster, HangError, as_a_command, end, s3_server, send, spawn
-from benchmarks.trials import STORES, Trial
 
 RUNS = 12 * len(KINDS)
 _RIGS = 3  # side by side, since each spends much of its time waiting

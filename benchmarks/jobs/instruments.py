@@ -105,7 +105,7 @@ def _race(
         np.testing.assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
 
     out = str(bench.folder / "out")
-    ours = partial(ours, out=out, memory="512MiB", progress=False)
+    ours = partial(ours, out=out, memory="512MiB", progress=False, device="cpu")
     first = ours()  # which also compiles the kernels
     written = first.report.bytes_written / first.array.nbytes
     shutil.rmtree(out)

@@ -11,11 +11,11 @@ from threadpoolctl import threadpool_limits
 
 import dcgemm
 from benchmarks.harness import Bench, heading, noise, row
-from benchmarks.kernels import Stages
+from benchmarks.kernels.products import Stages
 from benchmarks.openblas import routine
 from benchmarks.peak import fma_peak
 
-PICTURE = Path(__file__).parents[1] / "docs" / "3m.png"
+PICTURE = Path(__file__).parents[2] / "docs" / "3m.png"
 
 _TYPES, _METHODS = ("complex64", "complex128"), ("4m", "3m")
 _SIDES = (16, 32, 64, 128, 256, 512, 1024)

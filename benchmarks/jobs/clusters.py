@@ -15,14 +15,24 @@ from threadpoolctl import threadpool_limits
 from benchmarks import peers
 from benchmarks.cases import cube
 from benchmarks.harness import Bench, heading, noise, row
+from benchmarks.jobs.stores import Ours
 from benchmarks.peak import fma_peak
-from benchmarks.stores import Ours
 
 _LOOPBACK = {
     "host": "127.0.0.1",
     "dashboard_address": "127.0.0.1:0",
     "worker_dashboard_address": "127.0.0.1:0",
 }
+
+
+@contextmanager
+def processes(workers: int) -> Iterator[Client]:
+    """Share the cores among so many worker processes."""
+    with (
+        LocalCluster(n_workers=workers, threads_per_worker=CPU_COUNT // workers, **_LOOPBACK) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
 
 
 @contextmanager
@@ -53,10 +63,7 @@ def scaling(bench: Bench) -> None:
     row("1", small.a[0], small.flops / one, "", round(one / 1e9), "", "", "")
 
     operands, workers = bench.stored(large), min(4, CPU_COUNT)
-    with (
-        LocalCluster(n_workers=workers, threads_per_worker=CPU_COUNT // workers, **_LOOPBACK) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with processes(workers) as client:
         ours = {
             f"{CPU_COUNT} in 1 worker": Ours(operands),
             f"{CPU_COUNT} in {workers} processes": Ours(operands, client=client, memory="2GiB"),

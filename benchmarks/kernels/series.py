@@ -12,7 +12,7 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 import dcgemm
 from benchmarks.cases import Case
-from benchmarks.gpu import bursts
+from benchmarks.gpu.products import bursts
 from benchmarks.harness import Bench, heading, row
 from dcgemm.backends.cpu.target import host_target
 from dcgemm.backends.cuda.library import cupy

@@ -10,7 +10,7 @@ import scipy.sparse
 import zarr
 
 import dcgemm
-from benchmarks.gpu import bursts
+from benchmarks.gpu.products import bursts
 from benchmarks.harness import Bench, heading, noise, row
 from dcgemm.backends.cuda.kernels.transposition import transposed
 from dcgemm.backends.cuda.library import cupy
@@ -82,7 +82,7 @@ def product(bench: Bench) -> None:
                         np.asarray(made)[:, -1], expected, atol=1e-4 * abs(expected).max()
                     )
 
-                ours = partial(dcgemm.gemm, a, x, op_a=op, progress=False)
+                ours = partial(dcgemm.gemm, a, x, op_a=op, progress=False, device="cpu")
                 t = bench.race({"scipy": partial(operator.__matmul__, x), "dcgemm": ours}, check)
                 row(name, dtype, op, *t.values(), t["scipy"] / t["dcgemm"])
 

@@ -22,7 +22,7 @@ def herk(bench: Bench) -> None:
     heading("seconds", "dask.array", "gemm", "herk", "× dask.array", "× gemm", "read ÷ A", "floor", "÷ floor")
     for case in bench.cases(HERMITIAN):
         operands = bench.stored(case)
-        options = {"out": operands.out, "memory": case.memory, "progress": False}
+        options = {"out": operands.out, "memory": case.memory, "progress": False, "device": "cpu"}
         contenders = {
             "dask": partial(peers.dask_array, operands),
             "gemm": partial(dcgemm.gemm, operands.a, operands.a, op_b="C", **options),
@@ -74,10 +74,13 @@ def hemv(bench: Bench) -> None:
     heading("seconds", "dask.array", "gemm", "hemm", "operator, all kept", "read ÷ the full matrix")
     for case in bench.cases([TRIANGLE]):
         operands = bench.stored(case)
-        x, options = zarr.open_array(operands.b)[:, 0], {"memory": case.memory, "progress": False}
+        x, options = (
+            zarr.open_array(operands.b)[:, 0],
+            {"memory": case.memory, "progress": False, "device": "cpu"},
+        )
         report = dcgemm.hemm(operands.a, x, **options).report
         dcgemm.gemm(operands.a, x, **options)
-        operator = dcgemm.operator(operands.a, hermitian=True, memory="2GiB")
+        operator = dcgemm.operator(operands.a, hermitian=True, memory="2GiB", device="cpu")
         np.testing.assert_array_equal(operator @ x, dcgemm.hemm(operands.a, x, **options))
         t = bench.race(
             {

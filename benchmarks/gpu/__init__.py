@@ -1,0 +1,1 @@
+"""Kernels and jobs on a GPU."""

@@ -1,0 +1,1 @@
+"""Whole jobs on the CPU, beside what a user would write."""

@@ -1,0 +1,1 @@
+"""One core, in memory, beside the BLAS."""
