@@ -24,7 +24,6 @@ from dcgemm.api.convert import RawFormat, convert
 from dcgemm.core.region import cells, index, shape_of, whole
 
 MIB = 1 << 20
-_WARM_UP = 50  # times smaller
 
 
 class Folder(NamedTuple):
@@ -189,10 +188,9 @@ def _added(name: str, size: int, folder: Path) -> tuple[int, int, int]:
 
 
 def measure(name: str, sizes: list[int], folder: Path) -> list[tuple[int, int, int]]:
-    """Run a case at each size in one fresh process, which a small call has warmed up."""
+    """Run a case at each size in one fresh process, in which a first call has compiled the kernels."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        every = [max(sizes[0] // _WARM_UP // 2 * 2, 2), *sizes]
-        return list(process.map(partial(_added, name, folder=folder / "case"), every))[1:]
+        return list(process.map(partial(_added, name, folder=folder / "case"), [sizes[0], *sizes]))[1:]
 
 
 def memory(bench: Bench) -> None:
