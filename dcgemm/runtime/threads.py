@@ -5,9 +5,12 @@ milliseconds of the one GIL on each, which on many cores costs more than the rea
 """
 
 import heapq
+import math
+import operator
 import os
 import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -25,6 +28,9 @@ from dcgemm.runtime.cluster import Notify
 from dcgemm.runtime.stage import Receipt, StageSpec, Submit, workspace_key
 from dcgemm.runtime.workers.info import THIS_PROCESS, WorkerInfo, describe_worker
 from dcgemm.runtime.workers.workspace import Terms, close_workspaces, open_workspace, workspaces_on
+
+_MANY_CORES = 8
+_WATCHED, _LEAST_BUSY = 0.05, 2  # seconds, and cores: with fewer at work, the tasks are waiting for storage
 
 
 @dataclass(eq=False)
@@ -60,12 +66,38 @@ def _outcome(receipt: Receipt | None, error: BaseException | None) -> Receipt | 
     return receipt
 
 
+class _Cores:
+    """Keeps all streams together to one thread a slot, for as long as storage does not keep them waiting.
+
+    With more threads than cores, the system sets aside the one that has the GIL, and all queue behind it:
+    on 16 cores that costs a tenth of the time. A few cores gain nothing, and lose more to one that waits.
+    """
+
+    def __init__(self, slots: int, on_a_gpu: bool) -> None:
+        self._most = slots if slots >= _MANY_CORES and not on_a_gpu else math.inf
+        self._full_since: tuple[float, float] | None = None  # by the clock, and by processor time
+
+    def admit(self, running: int, waiting: bool) -> bool:
+        """Tell whether a task that is `waiting` may start beside so many."""
+        if not waiting:
+            self._full_since = None
+        elif running >= self._most:
+            now = time.monotonic(), time.process_time()
+            passed, used = map(operator.sub, now, self._full_since or now)
+            if passed > _WATCHED and used < _LEAST_BUSY * passed:
+                self._most = math.inf
+            if passed > _WATCHED or not self._full_since:
+                self._full_since = now
+        return waiting and running < self._most
+
+
 class ThreadLink:
     """Products take the slots. Each other stream has as many threads as the plan allows it."""
 
     def __init__(self, slots: int, terms: Terms, spec: StageSpec, notify: Notify) -> None:
         self.token, self._notify = terms.token, notify
         self._free = defaultdict(lambda: slots, terms.needs.contexts)  # threads, by stream
+        self._cores = _Cores(slots, on_a_gpu=bool(terms.needs.space))
         self._ready: dict[str, list[_Node]] = defaultdict(list)
         self._nodes: dict[Key, _Node] = {}
         self._changed, self._running, self._closed = threading.Condition(), 0, False
@@ -111,10 +143,12 @@ class ThreadLink:
     def _next(self) -> _Node | None:
         """Take the most urgent task that may start."""
         heads = (ready[0] for stream, ready in self._ready.items() if ready and self._free[stream])
-        if node := min(heads, default=None):
-            heapq.heappop(self._ready[node.stream])
-            self._free[node.stream] -= 1
-            self._running += 1
+        node = min(heads, default=None)
+        if not self._cores.admit(self._running, waiting=bool(node)) or not node:
+            return None
+        heapq.heappop(self._ready[node.stream])
+        self._free[node.stream] -= 1
+        self._running += 1
         return node
 
     def _dispatch(self) -> None:

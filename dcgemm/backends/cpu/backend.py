@@ -122,7 +122,9 @@ class CpuBackend:
         if self.tile.transposed:
             a, b, lowest, highest = b, a, -highest, -lowest
         batch = np.broadcast_shapes(a.data.shape[:-4], b.data.shape[:-4])
-        left, right = (np.broadcast_to(x.data, batch + x.data.shape[-4:]) for x in (a, b))
+        left, right = (
+            x if x.shape[:-4] == batch else np.broadcast_to(x, batch + x.shape[-4:]) for x in (a.data, b.data)
+        )
         new = allocate((*batch, left.shape[-3] * a.width, right.shape[-3] * b.width), self.dtype)
         old = new if total is None else total.data
         kernel = product_kernel(self.tile, self.dtype, self.planes)

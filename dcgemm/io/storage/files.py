@@ -89,17 +89,19 @@ class Folder(Location):
 
     @retried
     def set(self, key: str, *parts: Bytes, via: str = "", durable: bool = False) -> None:
-        unfinished = self.folder / via / f"{uuid.uuid4().hex}.partial"
+        unfinished = f"{self.folder}/{via}/{uuid.uuid4().hex}.partial"
         try:
-            with unfinished.open("wb") as file:
-                file.writelines(parts)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            _rename(unfinished, self.folder / key, durable)
+            _write(unfinished, parts, durable)
+            _rename(unfinished, f"{self.folder}/{key}", durable)
         except BaseException:
-            delete_file(unfinished)
+            delete_file(Path(unfinished))
             raise
+
+    def set_fenced(
+        self, key: str, parts: Sequence[Bytes], fence: str, check: Callable[[], None], durable: bool
+    ) -> None:
+        """It needs no `check`, since a successor removes the fence before it does anything else."""
+        self.set(key, *parts, via=fence, durable=durable)
 
     @retried
     def create(self, key: str, data: bytes) -> None:
@@ -116,7 +118,7 @@ class Folder(Location):
     def move(self, key: str, source: str) -> bool:
         # The same task, on a worker that was given up for lost, may have just moved it.
         with contextlib.suppress(FileNotFoundError):
-            _rename(self.folder / source, self.folder / key, durable=True)
+            _rename(f"{self.folder}/{source}", f"{self.folder}/{key}", durable=True)
         return True
 
     def open_fence(self, fence: str) -> None:
@@ -126,14 +128,18 @@ class Folder(Location):
         self.child(fence).delete_all()
 
 
+# Each system call gives up the GIL, and on many cores waits long to get it back. So these make few.
+
+
 @retried
 def _read(path: str, span: slice, context: IOContext) -> Array | None:
     try:
         with open(path, "rb", buffering=0) as file:
             start, stop, _ = span.indices(os.fstat(file.fileno()).st_size)
             data, done = context.buffer("stored", (max(stop - start, 0),), BYTE), 0
-            file.seek(start)
-            while count := file.readinto(data[done:].data):  # one call stops at 2 GiB
+            if start:
+                file.seek(start)
+            while done < data.size and (count := file.readinto(data[done:].data)):  # one call stops at 2 GiB
                 done += count
             return data[:done]
     except (FileNotFoundError, NotADirectoryError):
@@ -142,18 +148,28 @@ def _read(path: str, span: slice, context: IOContext) -> Array | None:
         return None
 
 
+def _write(path: str, parts: Sequence[Bytes], durable: bool) -> None:
+    with open(path, "wb", buffering=0) as file:
+        for part in parts:
+            left = memoryview(part).cast("B")
+            while left:
+                left = left[file.write(left) :]
+        if durable:
+            os.fsync(file.fileno())
+
+
 def _chain(link: Path) -> Iterator[str]:
     while link.is_symlink():
         target = link.parent / link.readlink()
         yield str(link := Path(os.path.normpath(f"{os.path.realpath(target.parent)}/{target.name}")))
 
 
-def _rename(source: Path, path: Path, durable: bool) -> None:
-    if not path.parent.is_dir() and source.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-    source.replace(path)
+def _rename(source: str, path: str, durable: bool) -> None:
+    if not os.path.isdir(parent := os.path.dirname(path)) and os.path.exists(source):
+        os.makedirs(parent, exist_ok=True)
+    os.replace(source, path)
     if durable and os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

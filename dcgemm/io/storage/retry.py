@@ -41,9 +41,8 @@ def _may_pass(error: BaseException) -> bool:
     return busy or not kinds.isdisjoint(_NETWORK_FAILURES.split())
 
 
-def _note_retry(attempt: tenacity.RetryCallState) -> None:
+def _note_retry(error: BaseException | None) -> None:
     retries.set(retries.get() + 1)
-    error = attempt.outcome and attempt.outcome.exception()
     logging.getLogger(__name__).info("trying the store again after %s", type(error).__name__)
 
 
@@ -51,8 +50,8 @@ def _note_retry(attempt: tenacity.RetryCallState) -> None:
 _retrying = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_may_pass),
     wait=tenacity.wait_random_exponential(0.05, max=2),
-    stop=tenacity.stop_after_delay(PATIENCE) & tenacity.stop_after_attempt(2),
-    before_sleep=_note_retry,
+    stop=tenacity.stop_after_delay(PATIENCE),
+    before_sleep=lambda attempt: _note_retry(attempt.outcome and attempt.outcome.exception()),
     reraise=True,
 )
 
@@ -87,6 +86,12 @@ def retried(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:  # without tenacity, whose bookkeeping takes longer than reading a small chunk
+            return function(*arguments, **keywords)
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            _note_retry(error)
         return _retrying(function, *arguments, **keywords)
 
     return call

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from dcgemm.core.arrays import Array, DType, Piece
 from dcgemm.core.layout import Axes, Layout
 from dcgemm.core.region import Region, unbroadcast, whole
@@ -109,4 +107,4 @@ def viewed_region(region: Region, axes: Axes) -> Region:
 
 def viewed(values: Array, axes: Axes) -> Array:
     ordered = values.transpose([axis for axis in axes if axis is not None])
-    return np.expand_dims(ordered, [position for position, axis in enumerate(axes) if axis is None])
+    return ordered[(*(None if axis is None else slice(None) for axis in axes), ...)]

@@ -72,7 +72,7 @@ class ChunkFormat:
         if data.size != self.nbytes:
             raise ValueError(f"it holds {data.size:,} bytes instead of {self.nbytes:,}")
         values = data.view(self.dtype).reshape([self.shape[axis] for axis in self.order])
-        return values.transpose(np.argsort(self.order))
+        return values.transpose([*map(self.order.index, range(len(self.order)))])
 
     def _decompress(self, compressor: Json, data: Array, context: IOContext) -> Array:
         codec = numcodecs.get_codec(compressor)

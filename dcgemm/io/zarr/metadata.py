@@ -237,9 +237,9 @@ def relocated(array: "zarr.Array[Any]", location: Location) -> "zarr.Array[Any]"
     return internals.with_store(array, location.store_path)
 
 
-def chunk_key(array: "zarr.Array[Any]", region: Region) -> str:
-    """Of the chunk or shard in which a region begins."""
-    return internals.encode_chunk_key(array, cell_index(region, stored_unit("the array", array)))
+def chunk_key(array: "zarr.Array[Any]", unit: Shape, region: Region) -> str:
+    """Give the key of the chunk or shard in which a region begins. `unit` is the array's `stored_unit`."""
+    return internals.encode_chunk_key(array, cell_index(region, unit))
 
 
 def is_chunk_key(array: "zarr.Array[Any]", key: str) -> bool:

@@ -15,7 +15,7 @@ import zarr
 from dcgemm.core.arrays import Array, DType, Piece
 from dcgemm.core.layout import Layout
 from dcgemm.core.options import Options
-from dcgemm.core.region import Region, cell_index, cells, in_cell, index, shape_of
+from dcgemm.core.region import Region, Shape, cell_index, cells, in_cell, index, shape_of
 from dcgemm.errors import DamagedChunkError, MissingChunkError
 from dcgemm.io.checkpoint.fingerprint import array_fingerprint
 from dcgemm.io.checkpoint.lease import Lease
@@ -70,7 +70,11 @@ class ZarrSource:
 
     @functools.cached_property
     def format(self) -> ArrayFormat:
-        return parse_format(self.document, stored_unit(self.name, self.array), self.dtype)
+        return parse_format(self.document, self._unit, self.dtype)
+
+    @functools.cached_property
+    def _unit(self) -> Shape:
+        return stored_unit(self.name, self.array)
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -132,8 +136,8 @@ class ZarrSource:
 
     def _locate(self, region: Region, context: IOContext) -> Iterator[tuple[Region, str, slice | None]]:
         """Each chunk's part of the region, its key, and its bytes there: None if a shard lacks it."""
-        known, unit = self.format, stored_unit(self.name, self.array)
-        stored = ((part, chunk_key(self.array, part)) for part in cells(region, unit))
+        known, unit = self.format, self._unit
+        stored = ((part, chunk_key(self.array, unit, part)) for part in cells(region, unit))
         if not (known.index and known.index_bytes):
             yield from ((part, key, ALL) for part, key in stored)
             return

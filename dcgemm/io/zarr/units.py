@@ -73,7 +73,7 @@ class UnitFormat:
                 )
 
     def key(self, unit: Region) -> str:
-        return chunk_key(self.array, unit)
+        return chunk_key(self.array, self.layout.unit, unit)
 
     def is_key(self, key: str) -> bool:
         return is_chunk_key(self.array, key)

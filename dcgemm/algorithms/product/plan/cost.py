@@ -24,12 +24,12 @@ class Overheads(NamedTuple):
     task: float  # of a worker's cores
     serial: float  # of the scheduler, or of the GIL: one task at a time for all workers
     hop: float  # from the end of a task to the start of one that waited for it
-    beside_device: (
-        float  # one at a time on a worker with a GPU, whose readers and writers contend for the GIL
-    )
+    beside_device: float  # one at a time on a worker with a GPU, where readers and writers contend
+    contention: float  # of each of the worker's other cores, which wait for the GIL
 
 
-_ON_DASK, _ON_THREADS = Overheads(4e-3, 2.1e-3, 8e-3, 10e-3), Overheads(0.4e-3, 0.3e-3, 0.5e-3, 1.5e-3)
+_ON_DASK = Overheads(4e-3, 2.1e-3, 8e-3, 10e-3, 0)
+_ON_THREADS = Overheads(0.4e-3, 0.3e-3, 0.5e-3, 1.5e-3, 0.25e-3)
 _STREAM_RATE = 16e9  # bytes per second that a product fetches from memory beside its arithmetic
 
 _LEAST_SHARE_SECONDS = 2.0
@@ -172,14 +172,14 @@ def _pace_on_cores(
     problem: Problem, kernel: KernelModel, tiling: Tiling, load: _Load, slots: int, workers: float
 ) -> _Pace:
     pads, combines, arithmetic = load.pads, load.combines, _product_seconds(problem, kernel, tiling)
-    hop = load.overheads.hop
+    hop, overhead = load.overheads.hop, load.overheads.task + (slots - 1) * load.overheads.contention
     work, product = arithmetic + pads.seconds + combines.seconds, arithmetic / load.products
     reading = pads.task_seconds * pads.tasks / load.all_steps / tiling.readers
     writing = combines.task_seconds * combines.tasks / load.all_steps / tiling.writers
     written = max(combines.task_seconds / load.steps, writing)
     passage = max(load.longest_pad, reading) + product + 3 * hop + written
     step = _smooth_max(
-        (work + load.tasks * load.overheads.task) / load.all_steps / slots,
+        (work + load.tasks * overhead) / load.all_steps / slots,
         passage / STEPS_IN_FLIGHT,
         reading,
         writing,

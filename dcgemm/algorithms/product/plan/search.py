@@ -24,6 +24,7 @@ Point = tuple[int, ...]
 
 # A trial takes about 0.1 ms, so planning costs about 1% of a short job, and half a second at most.
 _LEAST_TRIALS, _TRIALS_PER_SECOND, _MOST_TRIALS = 20, 60, 3000
+_BRIEF = 0.01  # seconds: to search on would take longer than such a job
 _WORTHWHILE = 1e-3  # of the time: smaller gains are not followed up
 _GRAINS_PER_STEP = 16
 
@@ -72,7 +73,10 @@ class Search:
 
     def best(self) -> Tiling:
         """The caller has made sure that the smallest tiling fits."""
-        starts = sorted({*self._starts(), self._smallest}, key=lambda p: (self._score(p), p))
+        for start in itertools.chain(self._starts(), [self._smallest]):
+            if self._score(start) < _BRIEF:
+                return self._tiling(start)
+        starts = sorted(self.scores, key=lambda p: (self._score(p), p))
         self._trials = len(starts) + min(
             _LEAST_TRIALS + _TRIALS_PER_SECOND * self._score(starts[0]), _MOST_TRIALS
         )
