@@ -41,7 +41,7 @@ services:
 
   scheduler:
     <<: *dcgemm
-    command: dask scheduler --protocol tls --dashboard-address :8787
+    command: dask scheduler --protocol tls --dashboard-address :8787 --preload dcgemm.dashboard.serving
     ports: ["127.0.0.1:8787:8787"]
 
   worker:

@@ -60,6 +60,7 @@ spec:
               name: scheduler
               # The dashboard has no TLS: kubectl port-forward deployment/dcgemm-scheduler 8787
               command: [dask, scheduler, --protocol, tls, --dashboard-address, "127.0.0.1:8787"]
+              args: [--preload, dcgemm.dashboard.serving]
               resources:
                 requests: {cpu: "1", memory: 2Gi}
         service:

@@ -23,7 +23,7 @@ def chromium():
 
 
 @contextlib.contextmanager
-def visiting(browser, url, **context):
+def visiting(browser, url, outlives_server=False, **context):
     """A page that may log no error, open no dialog, and ask for nothing but its own figures."""
     troubles = []
     with browser.new_page(**context) as page:
@@ -33,4 +33,4 @@ def visiting(browser, url, **context):
         page.on("request", lambda request: request.url.startswith(url) or troubles.append(request))
         page.goto(url)
         yield page
-    assert troubles == []
+    assert [x for x in troubles if not (outlives_server and "net::ERR_" in str(x))] == []

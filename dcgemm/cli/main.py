@@ -5,12 +5,15 @@ import contextlib
 import importlib
 import itertools
 import math
+import os
 import re
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from dcgemm.cli import workflow
@@ -30,7 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, verbose = arguments.pop("command"), arguments.pop("verbose")
     if name in _PRODUCTS:
         name, arguments["operation"] = "product", name
-    return exit_status(lambda: importlib.import_module(f"dcgemm.cli.{name}").run(**arguments), verbose)
+    return exit_status(partial(_run, name, arguments), verbose)
+
+
+def _run(name: str, arguments: dict[str, Any]) -> None:
+    began = time.time()
+    try:
+        importlib.import_module(f"dcgemm.cli.{name}").run(**arguments)
+    except InputError as error:
+        if report := arguments.get("report"):  # it may have been refused before it had a job
+            from dcgemm.dashboard.monitor import cause_of
+            from dcgemm.dashboard.report_file import report_refusal
+
+            operation = arguments.get("operation") or arguments.get("workflow") or name
+            report_refusal(os.path.expanduser(report), operation, cause_of(error), began)
+        raise
 
 
 def exit_status(command: Callable[[], object], verbose: bool = False) -> int:

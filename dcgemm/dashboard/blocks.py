@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
@@ -32,14 +32,16 @@ class BlockMap:
     """
 
     def __init__(
-        self, grid: BlockGrid, total: int, share: float, kept: Mapping[Region, Sequence[range]]
+        self, grid: BlockGrid, total: int, share: float, kept: Mapping[Region, Sequence[range]], blocks: int
     ) -> None:
+        self._blocks = blocks
         self._grid, self._total, self._edges = grid, total, _edges(grid, kept)
         # Each layer holds fractions of a cell's work.
         shape = [len(along) - 1 for along in self._edges]
         self._resumed, self._stored, self._summed, self._taken = np.zeros((4, *shape))
         self._worker = np.zeros(shape, int)
         self._in_hand: dict[Hashable, tuple[Share, Counter[Region]]] = {}  # with each block's amount so far
+        self._parts: dict[Hashable, list[Share]] = defaultdict(list)  # that work in hand has stored
         if share == 1:
             self._resumed[...] = 1
             return
@@ -53,8 +55,10 @@ class BlockMap:
             self._taken[cell] += covered
             self._worker[cell] = worker
 
-    def advance(self, work: Hashable, block: Region, amount: int) -> None:
-        if work in self._in_hand and amount:
+    def advance(self, work: Hashable, block: Region | None, amount: int, stored: Share | None) -> None:
+        if work in self._in_hand and stored:
+            self._parts[work].append(stored)
+        if work in self._in_hand and block and amount:
             share, amounts = self._in_hand[work]
             amounts[block := intersect(block, share.patch)] += amount
             self._sum(block, amount)
@@ -62,11 +66,24 @@ class BlockMap:
     def release(self, work: Hashable, stored: bool) -> None:
         if work in self._in_hand:
             share, amounts = self._in_hand.pop(work)
+            self._parts.pop(work, None)
             for block, amount in amounts.items():
                 self._sum(block, -amount)
             for cell, covered in self._filled_cells(share.patch):
                 self._taken[cell] -= covered
                 self._stored[cell] += covered * self._part_of_k(share.depth) * stored
+
+    def stop(self) -> float:
+        """Drop the work in hand, and keep the parts that it has stored. Returns their share of all work."""
+        parts, grid = list(itertools.chain(*self._parts.values())), self._grid
+        for work in list(self._in_hand):
+            self.release(work, stored=False)
+        for part in parts:
+            for cell, covered in self._cells(part.patch):
+                self._stored[cell] += covered * self._part_of_k(part.depth)
+        return sum(grid.work(x.patch) * self._part_of_k(x.depth) for x in parts) / grid.work(
+            whole(grid.shape)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         stored = self._resumed + self._stored
@@ -77,6 +94,9 @@ class BlockMap:
             State.PARTLY_STORED: stored > 0,
         }
         return {
+            "of": self._grid.of,
+            "count": self._blocks,
+            "triangle": self._grid.work(whole(self._grid.shape)) < math.prod(self._grid.shape),
             "edges": self._edges,
             "state": np.select(list(states.values()), list(states)).ravel().tolist(),
             "percent": np.rint(100 * (stored + self._summed).clip(0, 1)).astype(int).ravel().tolist(),

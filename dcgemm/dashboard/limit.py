@@ -1,14 +1,28 @@
 """Says what limits a job, from the sums of its workers' meters."""
 
+import statistics
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from dcgemm.dashboard.workers import Worker
 
 _FULL = 0.7  # of the slots' time in products, at which little else is left to gain
 _ON_A_CORE = 0.7  # of a task's time, below which its waiting matters
+_LONG_LOADING = 0.5e9  # nanoseconds; kernels load from their cache in less
+_LEAST_WALL, _LEAST_TASKS = 0.02e9, 4  # of a worker, from which its pace can be told
+
+_HELD_UP = {
+    "workers": ("workers", "none is there and in working order", "start some, or see their logs"),
+    "silence": ("workers", "none has been heard from for some seconds", "they may be frozen or overloaded"),
+    "memory": ("another job", "it has the workers' memory", "this one starts when that is free"),
+    "compiling": ("compiling", "the kernels are being built", "that happens once, and takes some seconds"),
+}
 
 
 class Limit(NamedTuple):
-    cause: str  # "arithmetic", "storage" or "scheduler"
+    cause: str  # "arithmetic", "storage", "scheduler", "compiling", "workers" or "another job"
     sentence: str
 
 
@@ -23,9 +37,37 @@ def occupancy(totals: Counter[str]) -> float:
     return min(1.0, sum(totals[stream] for stream in streams(totals)) / max(totals["slots"], 1))
 
 
+def held_up(by: str) -> Limit:
+    """Say why nothing is being computed."""
+    return _limit(*_HELD_UP[by])
+
+
+def slow_worker(workers: Sequence["Worker"]) -> Iterator[str]:
+    """Name the slowest worker, if its tasks take over twice as long as those of the others."""
+    paces = {x: x.totals["amount"] / wall for x in workers if (wall := _wall(x.totals)) > _LEAST_WALL}
+    slowest = min(paces, key=paces.__getitem__, default=None)
+    others = [pace for x, pace in paces.items() if x is not slowest and x.totals["advances"] >= _LEAST_TASKS]
+    if slowest and others and (share := paces[slowest] / statistics.median(others)) < 0.5:
+        yield (
+            f"Worker {slowest.number} ({slowest.address}) works at {share:.0%} of the others' pace. "
+            "See what else runs there, and how it reaches the store."
+        )
+
+
+def _wall(totals: Counter[str]) -> int:
+    return sum(totals[f"running {stream}"] for stream in streams(totals))
+
+
 def find_limit(totals: Counter[str]) -> Limit | None:
+    if totals["loading"] > max(totals["clock"], _LONG_LOADING):
+        return _limit(
+            "compiling", "it took longer than the work", "later runs find the kernels in Numba's cache"
+        )
     if not totals["clock"]:
         return None
+    if 2 * totals["shared"] > totals["clock"] and occupancy(totals) < _ON_A_CORE:
+        seen = f"it shares the workers {min(1, totals['shared'] / totals['clock']):.0%} of the time"
+        return _limit("another job", seen, "run one after the other, or add workers")
     on_gpu = bool(totals["device"])
     # A slot without a product waits for storage if any task is at work on it, and else for a task.
     computing = occupancy(totals) if on_gpu else min(1.0, totals["computing"] / totals["slots"])
@@ -34,7 +76,7 @@ def find_limit(totals: Counter[str]) -> Limit | None:
 
     multiplying = totals["product"] if totals["computing"] else 0
     carrying = sum(totals[stream] for stream in streams(totals)) - multiplying
-    carrying_wall = sum(totals[f"running {stream}"] for stream in streams(totals)) - totals["computing"]
+    carrying_wall = _wall(totals) - totals["computing"]
 
     if on_gpu and computing >= _FULL:
         return _limit("arithmetic", f"the GPUs are busy {computing:.0%} of the time", "add GPUs")
@@ -55,4 +97,6 @@ def find_limit(totals: Counter[str]) -> Limit | None:
 
 
 def _limit(cause: str, seen: str, remedy: str) -> Limit:
-    return Limit(cause, f"Limited by {'the ' * (cause == 'scheduler')}{cause}: {seen}; {remedy}.")
+    return Limit(
+        cause, f"Limited by {'the ' * (cause in ('scheduler', 'workers'))}{cause}: {seen}; {remedy}."
+    )

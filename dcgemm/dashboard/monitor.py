@@ -2,22 +2,22 @@
 
 import contextlib
 import logging
-import os
+import threading
 import time
+from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from dcgemm.core.options import Options
 from dcgemm.dashboard.logs import JobLog
-from dcgemm.dashboard.page import render
 from dcgemm.dashboard.publishing import OwnPublisher, Publisher, SchedulerPublisher
+from dcgemm.dashboard.report_file import check_writable, write_report
 from dcgemm.dashboard.state import JobState, Title
-from dcgemm.errors import DcgemmError, InputValueError
+from dcgemm.errors import DcgemmError
 from dcgemm.io.storage.retry import without_credentials
 from dcgemm.runtime.cluster import Cluster
 from dcgemm.runtime.dask.cluster import DaskCluster
-from dcgemm.runtime.reporting.events import Connected, Event, Listener, StepBegan
+from dcgemm.runtime.reporting.events import Connecting, Event, Listener, StepBegan
 
 _INTERVAL = 1.0  # seconds between updates
 _BRIEF = 0.5  # seconds: without a cluster, a shorter job pays for nothing but a list of its events
@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def monitoring(title: Title, options: Options) -> Iterator[Listener]:
     """Listen to the job in this block, and note how it ends."""
-    _check_report(options)
+    if options.report:
+        check_writable(options.report)
     monitor = Monitor(title, options)
     try:
         yield monitor
@@ -36,67 +37,84 @@ def monitoring(title: Title, options: Options) -> Iterator[Listener]:
         monitor.close("interrupted")
         raise
     except BaseException as error:
-        # Only our own messages are known to hold no secrets.
-        cause = without_credentials(str(error)) if isinstance(error, DcgemmError) else type(error).__name__
-        monitor.close("failed", cause)
+        monitor.close("failed", cause_of(error))
         raise
     monitor.close("planned" if options.dry_run else "finished")
 
 
-def _check_report(options: Options) -> None:
-    """Refuse a report that cannot be written before the job, which may take hours."""
-    if options.report:
-        path = Path(options.report)
-        if path.is_dir() or not os.access(path if path.exists() else f"{path.parent}{os.sep}", os.W_OK):
-            raise InputValueError(f"report ({path}) cannot be written. Name a file in a folder that exists")
+def cause_of(error: BaseException) -> str:
+    """Only our own messages are known to hold no secrets."""
+    return without_credentials(str(error)) if isinstance(error, DcgemmError) else type(error).__name__
 
 
 class Monitor:
+    """A thread of its own publishes the state, so that goes on while the job waits or plans."""
+
     def __init__(self, title: Title, options: Options) -> None:
         self._began, self._report, self._dry_run = time.monotonic(), options.report, options.dry_run
         self._state, self._log = JobState(title, time.time()), JobLog(title)
         self._publisher: Publisher | None = None
-        self._unread: list[tuple[Event, float]] = []
-        self._due = _BRIEF
-        self._begun = self._shown = self._broken = False
+        self._unread: deque[tuple[Event, float]] = deque()
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._begun = self._on_cluster = self._shown = self._broken = False
 
     def __call__(self, event: Event) -> None:
-        if not self._broken:
-            with self._guarded():
-                self._log.event(event)
-                self._unread.append((event, now := time.monotonic() - self._began))
-                if isinstance(event, Connected) and not self._publisher and not self._dry_run:
-                    self._connect(event.cluster)
-                self._begun |= isinstance(event, StepBegan)  # a call that is refused is no job
-                if self._begun and now >= self._due:
-                    self._due, self._shown = now + _INTERVAL, True
-                    self._log.progress(job := self._update("running"))
-                    if self._publisher:
-                        self._publisher.offer(job)
-
-    def close(self, state: str, error: str | None = None) -> None:
-        if self._broken or not (self._begun or state in ("finished", "planned")):
+        if self._broken:
             return
         with self._guarded():
-            self._log.end(state, time.monotonic() - self._began)
-            if self._shown or self._report:
+            self._log.event(event)
+            self._unread.append((event, self._now()))
+            if isinstance(event, Connecting) and not self._publisher and not self._dry_run:
+                self._connect(event.cluster)
+            if isinstance(event, StepBegan):
+                self._begun = True
+                if self._on_cluster and not self._shown:
+                    self._publish()
+
+    def close(self, state: str, error: str | None = None) -> None:
+        self._ended.set()
+        if self._broken:
+            return
+        with self._guarded(), self._lock:
+            shown = self._shown or (self._begun and self._now() >= _BRIEF)  # a refused call is no job
+            if self._begun or not error:
+                self._log.end(state, self._now())
+            if shown or self._report:
                 job = self._update(state, error)
                 if self._report:
-                    _write_report(self._report, job)
-                if self._shown and self._publisher:
+                    write_report(self._report, job, self._state.computed)
+                if shown and self._publisher:
                     self._publisher.close(job)
 
     def _connect(self, cluster: Cluster) -> None:
-        if isinstance(cluster, DaskCluster):
-            self._publisher, self._due = SchedulerPublisher(cluster.health), 0
-        else:
-            self._publisher = OwnPublisher()
+        self._on_cluster = isinstance(cluster, DaskCluster)
+        self._publisher = (
+            SchedulerPublisher(cluster.health) if isinstance(cluster, DaskCluster) else OwnPublisher()
+        )
+        threading.Thread(target=self._keep_publishing, name="dcgemm-monitor", daemon=True).start()
+
+    def _keep_publishing(self) -> None:
+        delay = _BRIEF
+        with self._guarded():
+            while not self._ended.wait(delay):
+                delay = _INTERVAL
+                if self._begun or self._on_cluster:  # there it may have to wait for workers
+                    self._publish()
+
+    def _publish(self) -> None:
+        with self._lock:
+            if self._publisher and not self._ended.is_set():
+                self._shown = True
+                self._log.progress(job := self._update("running"))
+                self._publisher.offer(job)
 
     def _update(self, state: str, error: str | None = None) -> dict[str, Any]:
-        for event, when in self._unread:
-            self._state.apply(event, when)
-        self._unread = []
-        return self._state.to_dict(time.monotonic() - self._began, state, error)
+        for _ in range(len(self._unread)):
+            self._state.apply(*self._unread.popleft())
+        return self._state.to_dict(self._now(), state, error)
+
+    def _now(self) -> float:
+        return time.monotonic() - self._began
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -105,10 +123,3 @@ class Monitor:
         except Exception:
             self._broken = True
             log.exception("monitoring has stopped, but the job is not affected")
-
-
-def _write_report(path: str, job: dict[str, Any]) -> None:
-    try:
-        Path(path).write_text(render(job), "utf-8")
-    except OSError as error:
-        log.warning("the report was not written: %s", error)

@@ -70,6 +70,7 @@ class _Execution:
         finally:
             self._cluster.ask_for_workers(0)
             self._dismiss(list(self._windows.values()), patience=_CLOSING_SECONDS)
+            self._emit(events.StageEnded())
 
     def _feed(self) -> None:
         stage = self._stage
@@ -132,7 +133,10 @@ class _Execution:
             self._emit(events.Counted(self._stage.receive(work, receipt)))
         submit = window.finish(key)
         self._changed.add(window)
-        self._emit(events.TaskEnded(window.address, submit.stream, submit.amount, work, submit.block))
+        self._emit(
+            events.TaskEnded(window.address, submit.stream, submit.amount, work, submit.block, submit.stores)
+        )
+        self._finish_completed(window)
 
     def _poll(self) -> None:
         cluster, stage, timeout = self._cluster, self._stage, self._executor.timeout
@@ -141,14 +145,18 @@ class _Execution:
             self._abandon(self._windows[address])
         for window in self._windows.values():
             if reading := cluster.reading(window.builder.token):
-                self._emit(events.Metered(window.address, Counter(reading)))
+                window.heard = Counter(reading)
+                self._emit(events.Metered(window.address, window.heard))
         self._emit(events.Polled())
         if stage.has_work:
             self._recruit(cluster.describe(working - self._windows.keys(), gpus=bool(stage.needs.space)))
         cluster.ask_for_workers(stage.needs.demand * stage.has_work)
         if self._windows:
             self._last_usable = time.monotonic()
-        elif time.monotonic() - self._last_usable > max(timeout, 3 * cluster.interval):
+            return
+        waited = time.monotonic() - self._last_usable
+        self._emit(events.Waiting("memory" if working and waited < 3 * cluster.interval else "workers"))
+        if waited > max(timeout, 3 * cluster.interval):
             raise cluster.no_worker(timeout)
 
     def _recruit(self, workers: Sequence[WorkerInfo]) -> None:
@@ -186,4 +194,8 @@ class _Execution:
         for window in windows:
             del self._windows[window.address]
             self._changed.discard(window)
+            unreceipted = window.heard - window.received  # work that was done, though it is lost
+            del unreceipted["absent_chunks"]  # which count when it is done again
+            if unreceipted:
+                self._emit(events.Counted(self._stage.counted(unreceipted)))
         self._cluster.disconnect([window.link for window in windows], patience)

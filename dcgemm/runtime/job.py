@@ -5,6 +5,7 @@ Every operation takes the same path: look at the output, plan, compute what is l
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, Self
 from dask.system import CPU_COUNT
 
 from dcgemm.core.options import Options
-from dcgemm.core.region import Region, Shape, whole
+from dcgemm.core.region import Region, Shape, size_of, whole
 from dcgemm.errors import ComputeError, InputValueError, OperandChangedError
 from dcgemm.io.checkpoint.keeper import LeaseKeeper, held
 from dcgemm.io.formats.lazy import DaskSource
@@ -86,9 +87,10 @@ class Job:
         stored = [leaf for leaf in found if not isinstance(leaf, DaskSource)]
         cluster, options = self.cluster, self.options
         look_for_gpus = functools.cache(partial(cluster.wait_for_workers, (), options.timeout, gpus=True))
+        self.emit(events.Connecting(cluster))
         infos = cluster.wait_for_workers(stored, options.timeout)
         workers = Workers(infos, options.memory, options.device_memory, look_for_gpus)
-        self.emit(events.Connected(cluster, workers.resources.memory))
+        self.emit(events.Connected(workers.resources.memory))
         return Executor(cluster, workers, options.timeout, self.emit)
 
     def make_readable(self, operands: Sequence[Operand]) -> None:
@@ -138,7 +140,8 @@ class Job:
         finally:
             self._listeners.remove(tally)
         unguarded = tuple(operand.name for operand in operation.read if operand.stored.unguarded)
-        return Performed(operation, plan, tally.report(plan, unguarded, verification), finished is None)
+        self.emit(events.StepEnded(report := tally.report(plan, unguarded, verification)))
+        return Performed(operation, plan, report, finished is None)
 
     def _own_workers(self) -> Workers:
         """Stand in for the workers, of which a result that is finished needs none."""
@@ -149,7 +152,10 @@ class Job:
     ) -> Json | None:
         """Compute and seal the output. Returns the verdict, if there was a verification."""
         verification = None
-        contents.call()  # which takes the fingerprints, before anything is read
+        operands = contents.call()["operands"]  # which takes the fingerprints, before anything is read
+        place = operation.output.location
+        resumes = bool(place and not place.resident) and all(x["fingerprint"] for x in operands.values())
+        self.emit(events.Keeping(resumes))
         self.make_readable(operation.read)
         operation.inspect(plan, executor)
         with operation.output.writing(contents, plan.chunks, self.lease) as run:
@@ -165,9 +171,11 @@ class Job:
                 if changed := self.fingerprints.changed(operation.read):
                     # Or changing it back would make the mixture resumable.
                     run.forget([whole(contents.shape)])
+                    self.emit(events.Keeping(resumes=False))
                     raise OperandChangedError.of(changed.name, changed.place)
                 if verdict is not None and not verdict.ok:
-                    run.forget([_region(block, contents.shape) for block in verdict.bad_blocks])
+                    run.forget(bad := [_region(block, contents.shape) for block in verdict.bad_blocks])
+                    self.emit(events.Keeping(resumes, sum(map(size_of, bad)) / math.prod(contents.shape)))
                     raise ComputeError(f"the result was not finished, as it failed its check. {verdict}")
                 verification = None if verdict is None else verdict.to_dict()
             return run.seal(executor.map, verification)

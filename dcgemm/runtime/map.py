@@ -146,9 +146,13 @@ class MapStage(Stage[Item]):
 
     def receive(self, work: Item, receipt: Receipt) -> Counter[str]:
         self._deliver(work, receipt.value)
+        return self.counted(receipt.counts)
+
+    def counted(self, counts: Counter[str]) -> Counter[str]:
         if not self._planned:  # the report's figures can then be compared with the plan's
             return Counter()
-        return receipt.counts + Counter({self._planned.counts_as: receipt.counts.pop(self.name, 0)})
+        spent = counts.pop(self.name, 0)
+        return counts + Counter({self._planned.counts_as: spent})
 
     def share_of(self, work: Item) -> Share | None:
         return self._planned.share(work) if self._planned else None

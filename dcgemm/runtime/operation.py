@@ -25,8 +25,8 @@ P = TypeVar("P", bound=Plan)
 class Verification(Protocol):
     """The check of a result."""
 
-    def plan(self, workers: Workers) -> None:
-        """Refuse now, if it would not fit these workers."""
+    def plan(self, workers: Workers) -> int:
+        """Refuse now, if it would not fit these workers. Returns the bytes that it will read."""
 
     def run(self, executor: Executor) -> Verdict: ...
 

@@ -35,6 +35,7 @@ class BlockGrid:
     depth: int = 1  # the range that a share's `depth` is part of
     filled: Callable[[Region], Iterable[Region]] = lambda region: (region,)  # by computing a region
     work: Callable[[Region], int] = size_of  # how many of a region's elements are computed
+    of: str = "blocks"  # or "tasks", where those have no place in the result
 
     @classmethod
     def regular(cls, shape: Shape, block: Shape, depth: int = 1) -> "BlockGrid":
@@ -77,9 +78,13 @@ class Plan(ABC):
     def grid(self) -> BlockGrid | None:
         return None
 
+    def advice(self) -> list[str]:
+        """Say in sentences what would make it faster, and by how much."""
+        return []
+
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """Give its figures, with at least `tasks`, `peak_memory`, `bytes_read` and `occupancy`."""
+        """Give its figures, with at least `tasks`, `peak_memory`, `occupancy` and the bytes moved."""
 
     @abstractmethod
     def _rows(self) -> Mapping[str, object]: ...

@@ -32,8 +32,8 @@ class StageSpec(Protocol):
     def check(self) -> None:
         """Raise unless this process sees the stores that the caller sees."""
 
-    def prepare(self) -> None:
-        """Do what would otherwise hold up the first task, such as loading kernels."""
+    def prepare(self) -> float | None:
+        """Load the kernels, which would otherwise hold up the first task. Returns a slot's peak flop rate."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Submit:
     succeeds: Key | None = None  # a partial sum that it carries on, and whose bytes it takes over
     block: Region | None = None  # of the result, to which its work goes
     waits: bool = False  # for all earlier tasks, though it does not depend on them
+    stores: Share | None = None  # what is kept once it has ended, even if the rest of its work is lost
 
     @property
     def sends_receipt(self) -> bool:
@@ -140,6 +141,10 @@ class Stage(ABC, Generic[W]):
     @abstractmethod
     def share_of(self, work: W) -> Share | None:
         """Say which part of the result a piece of work computes, if any."""
+
+    def counted(self, counts: Counter[str]) -> Counter[str]:
+        """Select what the report should count of a worker's figures."""
+        return counts
 
     @property
     def has_work(self) -> bool:

@@ -27,7 +27,7 @@ from dcgemm.io.source import Source
 from dcgemm.runtime.cluster import Notify
 from dcgemm.runtime.stage import Receipt, StageSpec, Submit, workspace_key
 from dcgemm.runtime.workers.info import THIS_PROCESS, WorkerInfo, describe_worker
-from dcgemm.runtime.workers.workspace import Terms, close_workspaces, open_workspace, workspaces_on
+from dcgemm.runtime.workers.workspace import Terms, close_workspaces, open_workspace, readings_on
 
 _MANY_CORES = 8
 _WATCHED, _LEAST_BUSY = 0.05, 2  # seconds, and cores: with fewer at work, the tasks are waiting for storage
@@ -227,7 +227,7 @@ class ThreadCluster:
         return [describe_worker(self.slots, gpus) for _ in addresses]
 
     def reading(self, token: str) -> Mapping[str, int] | None:
-        return next((w.meter.read() for w in workspaces_on(THIS_PROCESS) if w.terms.token == token), None)
+        return readings_on(THIS_PROCESS).get(token)
 
     def ask_for_workers(self, tasks: int) -> None:
         """No more can come."""

@@ -41,6 +41,7 @@ class Window:
         self.address, self.builder, self.link, self._needs = address, builder, link, needs
         self.in_hand: list[InHand] = []
         self.received: Counter[str] = Counter()  # the sum of its receipts
+        self.heard: Counter[str] = Counter()  # the latest reading of its meter that came without one
         self._bytes = self._products = 0
         self._values: dict[Key, _Value] = {workspace_key(builder.token): _Value(0)}
         self._unfinished: dict[Key, tuple[Submit, InHand]] = {}

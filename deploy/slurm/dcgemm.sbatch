@@ -45,7 +45,7 @@ export DASK_DISTRIBUTED__COMM__TLS__{SCHEDULER,WORKER,CLIENT}__{CERT,KEY}="$pem"
 
 # For a faster network, replace --host by --interface ib0. The workers follow.
 dask scheduler --protocol tls --host "$(hostname)" --port 0 --scheduler-file "$file" \
-    --dashboard-address 127.0.0.1:8787 2>>"$log" &
+    --dashboard-address 127.0.0.1:8787 --preload dcgemm.dashboard.serving 2>>"$log" &
 until [[ -s $file ]]; do
     kill -0 %1 2>/dev/null || { tail "$log" >&2; exit 1; }
     sleep 1

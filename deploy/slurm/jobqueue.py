@@ -28,7 +28,11 @@ with SLURMCluster(
     job_extra_directives=["--requeue"],
     security=True,  # TLS, with a new key: without it, anyone who can reach a node could run code as you
     shared_temp_directory=".",  # the jobs read the key here
-    scheduler_options={"host": socket.gethostname(), "dashboard_address": "127.0.0.1:8787"},
+    scheduler_options={
+        "host": socket.gethostname(),
+        "dashboard_address": "127.0.0.1:8787",
+        "preload": ["dcgemm.dashboard.serving"],
+    },
     worker_extra_args=["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
 ) as cluster:
     cluster.scale(jobs=given.jobs)

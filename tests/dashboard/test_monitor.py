@@ -1,6 +1,5 @@
 """What a job tells of itself: its report file, its logs, and their bounds."""
 
-import asyncio
 import dataclasses
 import errno
 import functools
@@ -13,11 +12,10 @@ from html.parser import HTMLParser
 from unittest import mock
 from urllib.request import urlopen
 
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
-import zarr
-from zarr.storage import LocalStore, WrapperStore
 
 import dcgemm
 from dcgemm.cli.main import main
@@ -25,8 +23,9 @@ from dcgemm.dashboard.blocks import MOST_CELLS, State
 from dcgemm.dashboard.limit import find_limit
 from dcgemm.dashboard.state import JobState
 from dcgemm.dashboard.timeline import BINS, Timeline
+from dcgemm.workflows import correlate
 from tests.mishaps import CHUNK, before_writes, cut_off
-from tests.oracle import raises, random, stored
+from tests.oracle import raises, random
 from tests.states import a_million_blocks
 
 
@@ -59,7 +58,7 @@ def area(job, state):
 
 def test_the_report_file_agrees_with_the_report(job, out, report):
     figures, shown = job.gemm(out, report=report).report.to_dict(), reported(report)
-    same = "flops", "bytes_read", "bytes_written", "blocks", "tasks", "workers"
+    same = "flops", "bytes_read", "bytes_written", "blocks", "tasks", "workers", "occupancy", "seconds"
     assert [shown[key] for key in same] == [figures[key] for key in same]
     assert (shown["state"], shown["out"], shown["operands"]["a"]) == ("finished", str(out), str(job.a))
     assert (shown["flops_computed"], shown["memory_budget"]) == (figures["flops"], 8 << 20)
@@ -90,16 +89,56 @@ def test_a_report_follows_a_failure_a_resume_and_a_call_with_nothing_to_do(job, 
         job.gemm(out, report=report)
     failed = reported(report)
     assert (failed["state"], "cut off" in failed["error"]) == ("failed", True)
-    assert area(failed, State.STORED) <= 12 / 16
+    assert 0 < area(failed, State.STORED) <= failed["progress"] <= 12 / 16
+    assert (area(failed, State.COMPUTING), failed["resumes"]) == (0, True)
 
     figures, resumed = job.gemm(out, report=report, verify=True, memory="12MiB").report, reported(report)
-    assert 0 < area(resumed, State.RESUMED) <= figures.flops_resumed / figures.flops
+    assert failed["progress"] <= area(resumed, State.RESUMED) == figures.flops_resumed / figures.flops
     assert area(resumed, State.RESUMED) + area(resumed, State.STORED) == 1
     assert {"recheck", "verify"} < resumed["detail"]["timeline"]["lanes"].keys()
-    assert resumed["bytes_read"] > figures.bytes_read  # which leaves those two out
+    assert resumed["bytes_read"] == figures.bytes_read
 
     job.gemm(out, report=report)
-    assert (area(reported(report), State.RESUMED), reported(report)["tasks"]) == (1, 0)
+    assert reported(report) == resumed
+    job.gemm(out, report=(other := report.with_stem("other")))
+    assert (area(reported(other), State.RESUMED), reported(other)["tasks"]) == (1, 0)
+
+
+def test_nothing_is_kept_of_a_job_that_cannot_resume(job, out, report):
+    with cut_off(CHUNK, after=12):
+        dcgemm.gemm(
+            da.from_array(job.values[0]), job.b, out, chunks=128, memory="8MiB", threads=2, report=report
+        )
+    assert (reported(report)["progress"], reported(report)["resumes"]) == (0, False)
+
+
+@pytest.mark.parametrize("flags", [["--op-a", "X"], ["--a-slice", "?"], ["--method", "5m"], ["--alpha", "2"]])
+def test_a_refused_command_says_so_in_its_report_and_the_earlier_one_is_moved_aside(job, out, report, flags):
+    command = list(map(str, job.command(out, "--report", report)))
+    assert main(command) == 0
+    earlier = reported(report)
+    for _ in range(2):
+        assert main(command + flags) == 2
+        assert (reported(report)["state"], bool(reported(report)["error"])) == ("failed", True)
+        assert reported(report.with_name("run.earlier.html")) == earlier
+
+
+def test_a_workflow_is_one_job_with_its_steps(out, report):
+    outcome = correlate.run(random((64, 3)), out, exclude=[1], report=report)
+    shown = reported(report)
+    assert (shown["operation"], shown["progress"]) == ("correlate", 1)
+    assert [step["name"] for step in shown["steps"]] == [
+        "work/weight",
+        "work/means",
+        "weight",
+        "vis",
+        "start",
+    ]
+    assert shown["flops"] == sum(step.flops for step in outcome.reports.values())
+    with cut_off("/vis/c/"):
+        correlate.run(random((64, 3)), out, exclude=[1], report=report, overwrite=True)
+    assert [step["progress"] for step in reported(report)["steps"]] == [1, 1, 1, 0, 0]
+    assert 0 < reported(report)["progress"] < 1
 
 
 def test_a_transposition_has_progress_a_map_and_a_lane(out, report):
@@ -120,6 +159,7 @@ def test_a_sparse_product_counts_its_flops(out, report):
     matrix = scipy.sparse.random_array((300, 200), density=0.1, format="csr", rng=0)
     flops = dcgemm.gemm(matrix, random((200, 4)), out, threads=2, report=report).report.flops
     assert reported(report)["flops_computed"] == pytest.approx(flops, rel=0.01) != 0
+    assert (reported(report)["detail"]["map"]["of"], area(reported(report), State.STORED)) == ("tasks", 1)
 
 
 def test_a_check_that_fails_is_reported_as_failed(report):
@@ -171,19 +211,6 @@ def test_retries_are_counted(job, out, report):
 
 
 # What limits a job
-
-
-class SlowStore(WrapperStore):
-    async def get(self, *arguments, **keywords):
-        await asyncio.sleep(0.2)
-        return await super().get(*arguments, **keywords)
-
-
-def test_a_slow_store_is_named(tmp_path, report):
-    stored(tmp_path / "a", random((64, 64)))
-    slow = zarr.open_array(SlowStore(LocalStore(tmp_path / "a", read_only=True)), mode="r")
-    dcgemm.gemm(slow, slow, report=report, threads=2)
-    assert "faster store" in reported(report)["limit"]["sentence"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -17,6 +19,7 @@ from distributed import Client
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+import dcgemm
 from dcgemm.dashboard.page import render
 from dcgemm.dashboard.publishing import SchedulerPublisher
 from dcgemm.dashboard.serving import MOST_JOBS
@@ -24,8 +27,10 @@ from dcgemm.runtime.dask.health import WorkerHealth
 from tests.browser import chromium, visiting
 from tests.clusters import wait_until
 from tests.mishaps import CHUNK, Hold, Patches, held_in_background, held_process
+from tests.oracle import random
 from tests.states import a_million_blocks
 
+DEPLOY = Path(__file__).parents[2] / "deploy"
 HOSTILE = "<img src=x onerror=alert(1)>\"'\\ ${x} <!--<script>"
 
 
@@ -188,6 +193,88 @@ def test_a_job_runs_on_a_scheduler_without_dcgemm(job, tmp_path, out, caplog):
             jobs(bare)
     assert "no live page" in caplog.text
     assert '"state": "finished"' in (tmp_path / "run.html").read_text()
+
+
+def test_a_scheduler_from_deploy_has_the_page_before_its_first_job(browser, tmp_path):
+    for name in "compose.yaml", "kubernetes.yaml", "slurm/dcgemm.sbatch", "slurm/jobqueue.py":
+        assert re.search(r"preload\W+dcgemm\.dashboard\.serving", (DEPLOY / name).read_text())
+    with cluster(tmp_path, "--preload", "dcgemm.dashboard.serving") as fresh:
+        assert urlopen(f"{fresh.site}/dcgemm/").url == f"{fresh.site}/dcgemm"
+        with visiting(browser, f"{fresh.site}/dcgemm") as page:
+            expect(page.locator("#notice")).to_have_text("There is no job yet.")
+
+
+def test_the_grafana_dashboard_uses_metrics_and_labels_that_are_exported(dask, job, out):
+    job.gemm(out, client=dask.client)
+    figures = metrics(dask, jobs(dask)[0])
+    families = text_string_to_metric_families(urlopen(f"{dask.site}/metrics").read().decode())
+    exported = {family.name + "_total" * (family.type == "counter") for family in families}
+    targets = [
+        x for panel in json.loads((DEPLOY / "grafana.json").read_text())["panels"] for x in panel["targets"]
+    ]
+    assert targets
+    for target in targets:
+        [name] = re.findall(r"dcgemm_\w+", target["expr"])
+        assert name in exported
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(
+            figures[name].labels if name in figures else ["id"]
+        )
+
+
+@pytest.mark.parametrize(
+    ("ending", "state", "done"),
+    [
+        ("success", "finished", "100% done"),
+        ("failure", "failed", r"\d+% kept; the same command resumes"),
+        (signal.SIGINT, "interrupted", r"\d+% kept; the same command resumes"),
+        (signal.SIGKILL, "lost", r"at most \d+% kept; the same command resumes"),
+    ],
+)
+def test_the_page_follows_a_command_to_its_end(browser, job, out, tmp_path, ending, state, done):
+    hold = Hold(tmp_path / "hold", CHUNK, after=8)
+    with held_process(hold, job.command(out)) as process:
+        address = process.stderr.readline().split()[-1]
+        with visiting(browser, address, outlives_server=True) as page:
+            expect(page.locator("#state")).to_have_text("running: multiply")
+            if ending == "failure":
+                shutil.rmtree(out / ".dcgemm/lease")
+            if isinstance(ending, str):
+                hold.open_up()
+            else:
+                process.send_signal(ending)
+            expect(page.locator("#notice")).to_contain_text("The process has ended")
+            expect(page.locator("#state")).to_have_text(state)
+            expect(page.locator("#done")).to_have_text(re.compile(done))
+            assert ("without a word" in page.locator("#error").inner_text()) == (state == "lost")
+
+
+_LUMINANCES = """(badge) => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const [card, own] = [badge.closest("section"), badge].map((x) => getComputedStyle(x));
+  return [[card.backgroundColor, own.backgroundColor], [own.color]].map((layers) => {
+    for (pen.fillStyle of layers) pen.fillRect(0, 0, 1, 1);
+    const light = [...pen.getImageData(0, 0, 1, 1).data].map((x) => ((x / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * light[0] + 0.7152 * light[1] + 0.0722 * light[2];
+  });
+}"""
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_narrow_window_shows_everything_with_enough_contrast(browser, out, tmp_path, scheme):
+    dcgemm.herk(random((512, 64)), out, chunks=128, memory="8MiB", threads=2, report=tmp_path / "run.html")
+    window = {"viewport": {"width": 375, "height": 700}, "color_scheme": scheme}
+    with visiting(browser, (tmp_path / "run.html").as_uri(), **window) as page:
+        expect(page.locator("#map-note")).to_contain_text("one triangle")
+        expect(page.locator("#map-scale")).to_have_text(re.compile(r"\d+ computed, in \d+ cells"))
+        expect(page.locator(".speed")).to_contain_text("of a peak of")
+        too_wide = (
+            "all => all.filter(x => x.scrollWidth > x.clientWidth + 1).map(x => x.outerHTML.slice(0, 60))"
+        )
+        assert page.locator("html, section, pre, .scrolling, #figures > div").evaluate_all(too_wide) == []
+        for state in "running", "finished", "failed", "planned":
+            page.locator("#job").evaluate("(job, state) => (job.className = state)", state)
+            darker, lighter = sorted(page.locator("#state").evaluate(_LUMINANCES))
+            assert (lighter + 0.05) / (darker + 0.05) >= 4.5
 
 
 def test_the_page_draws_a_million_blocks(browser, tmp_path):

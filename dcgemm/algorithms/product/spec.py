@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dcgemm.algorithms.product.structure import Structure
+from dcgemm.backends.cpu.peak import core_peak
 from dcgemm.backends.protocol import Backend
 from dcgemm.core.arrays import Array, DType, Piece
 from dcgemm.core.layout import Layout
@@ -83,5 +84,6 @@ class ProductSpec:
                 operand.source.check()
         self.sink.check()
 
-    def prepare(self) -> None:
+    def prepare(self) -> float:
         self.backend.prepare()
+        return self.backend.model.flop_rate if self.backend.space else core_peak(self.dtype)

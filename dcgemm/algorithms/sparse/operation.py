@@ -1,6 +1,7 @@
 """What the operations on a sparse matrix have in common."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from dcgemm.io.tasks import MapTasks
 from dcgemm.runtime.executor import Executor
 from dcgemm.runtime.map import MapPlan, PlannedWork
 from dcgemm.runtime.operation import Operation
+from dcgemm.runtime.plan import Share
 from dcgemm.runtime.reporting.events import Resumed
 from dcgemm.runtime.workers.info import Workers
 
@@ -51,14 +53,17 @@ class SparseOperation(Operation[P]):
     def mapper(self, plan: P, executor: Executor, sinks: Sequence[Sink], done: int) -> Callable[..., None]:
         """Give a function that runs (stream, function, items[, deliver]). `done` tasks are not needed."""
         stores: list[Source | Sink] = [*(operand.stored for operand in self.read), *sinks]
+        numbers = itertools.count(done)  # of the tasks' cells on the map
 
         def run(
             stream: str, function: Callable[[Any, IOContext], Any], items: Iterable[Any], *deliver: Any
         ) -> None:
             tasks = MapTasks(stream, function, items, stores, plan.scratch, *deliver)
-            executor.map(tasks, PlannedWork(plan.at_once, self.counts_as))
+            cell = functools.cache(lambda _: Share.of((range(plan.blocks)[next(numbers) :][:1],)))
+            executor.map(tasks, PlannedWork(plan.at_once, self.counts_as, share=cell))
 
-        executor.emit(Resumed(done / (plan.blocks or 1), plan.flops * done // (plan.blocks or 1)))
+        kept: dict[Region, tuple[range, ...]] = {(range(done),): (range(1),)} if done else {}
+        executor.emit(Resumed(done / (plan.blocks or 1), plan.flops * done // (plan.blocks or 1), kept))
         return run
 
 

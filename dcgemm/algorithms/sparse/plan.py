@@ -1,12 +1,13 @@
 """What the plans of the sparse operations have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dcgemm.core.layout import Layout
 from dcgemm.core.resources import Resources
 from dcgemm.runtime.map import MapPlan
 from dcgemm.runtime.memory import scratch_allowed
+from dcgemm.runtime.plan import BlockGrid
 
 _BLOCK_BYTES = 96  # for each entry of a block: its indices and value, and what is made from them
 _BLOCK_RANGE = 1 << 10, 1 << 16
@@ -19,6 +20,9 @@ class SparsePlan(MapPlan):
     @property
     def sums(self) -> str:
         return "entries"
+
+    def grid(self) -> BlockGrid:
+        return replace(BlockGrid.regular((self.blocks,), (1,)), of="tasks")
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"entries": self.entries}

@@ -18,7 +18,7 @@ from dcgemm.core.region import index
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView
 from dcgemm.runtime.executor import Executor
-from dcgemm.runtime.reporting.events import Verified
+from dcgemm.runtime.reporting.events import CheckBegan, Verified
 from dcgemm.runtime.reporting.verdict import Verdict
 from dcgemm.runtime.workers.info import Workers
 
@@ -33,12 +33,15 @@ class ProductCheck:
     device: str | None = None  # that computed it, if that is known
     held: int = 0  # bytes of the budget that are taken already
 
-    def plan(self, workers: Workers) -> None:
+    def plan(self, workers: Workers) -> int:
+        nbytes = 0
         for claim, problem in self._claims() if all(self.product.shape) else ():
-            resources = workers.able_to_use(claim.resident).resources
-            plan_check(problem, claim.result.source.layout, problem.shape, resources, self.held, WIDTHS)
+            resources, result = workers.able_to_use(claim.resident).resources, claim.result.source.layout
+            nbytes += 2 * plan_check(problem, result, problem.shape, resources, self.held, WIDTHS).bytes_read
+        return nbytes
 
     def run(self, executor: Executor) -> Verdict:
+        executor.emit(CheckBegan(self.plan(executor.workers)))
         found = Findings()
         for claim, problem in self._claims():
             found.add(examine(claim, problem, executor, self.held))

@@ -52,9 +52,12 @@ class Scheme:
 
     @property
     def cost(self) -> float:
-        """Bytes decoded in one pass, and something for each slab."""
-        counts = list(map(ceil_div, self.lengths, self.extents))
-        cost = _SLAB_COST * math.prod(counts)
+        return self.bytes_read + _SLAB_COST * math.prod(map(ceil_div, self.lengths, self.extents))
+
+    @property
+    def bytes_read(self) -> int:
+        """Bytes decoded in one pass."""
+        counts, total = list(map(ceil_div, self.lengths, self.extents)), 0
         for layout, units in self._arrays():
             nbytes = layout.itemsize
             for axis, (unit, count) in enumerate(zip(units, counts, strict=True)):
@@ -62,8 +65,8 @@ class Scheme:
                     nbytes *= self.lengths[axis] + (count - 1) * (unit - math.gcd(unit, self.extents[axis]))
                 elif axis < len(counts) - 1:  # each patch reads it again, but each slab does not
                     nbytes *= count
-            cost += nbytes
-        return cost
+            total += nbytes
+        return total
 
     def unit(self, axis: int) -> int:
         """The longest chunk along an axis."""

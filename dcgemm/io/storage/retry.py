@@ -51,7 +51,7 @@ _retrying = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_may_pass),
     wait=tenacity.wait_random_exponential(0.05, max=2),
     stop=tenacity.stop_after_delay(PATIENCE),
-    before_sleep=lambda attempt: _note_retry(attempt.outcome and attempt.outcome.exception()),
+    before_sleep=lambda attempt: _note_retry(attempt.outcome.exception() if attempt.outcome else None),
     reraise=True,
 )
 

@@ -35,6 +35,7 @@ from dcgemm.io.zarr.metadata import (
 
 T = TypeVar("T")
 
+PLAIN_BYTE_SECONDS = 0.3e-9  # of a core, to read a chunk that has no codec
 _MOST_READ_AHEAD, _MOST_CHUNKS_PER_REQUEST = 8 << 20, 32
 
 
@@ -86,7 +87,7 @@ class ZarrSource:
             self.array.shape,
             self.dtype.itemsize,
             chunk.shape,
-            byte_seconds=0.3e-9 if chunk.copies == 1 else 1.2e-9,
+            byte_seconds=PLAIN_BYTE_SECONDS if chunk.copies == 1 else 1.2e-9,
             unit_seconds=1e-4 if local else 5e-4,
             latency=self.location.latency,
             units_per_request=together,

@@ -16,7 +16,7 @@ from dcgemm.runtime.dask import profiler
 from dcgemm.runtime.dask.internals import add_to_heartbeats, slots_and_memory_limit
 from dcgemm.runtime.stage import StageSpec
 from dcgemm.runtime.workers.info import WorkerInfo, describe_worker
-from dcgemm.runtime.workers.workspace import Terms, Workspace, close_workspaces, open_workspace, workspaces_on
+from dcgemm.runtime.workers.workspace import Terms, Workspace, close_workspaces, open_workspace, readings_on
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ def make_on_worker(make: Callable[[str], object]) -> object:
 
 
 def _readings(worker: Worker) -> dict[str, dict[str, int]]:
-    return {workspace.terms.token: workspace.meter.read() for workspace in workspaces_on(worker.id)}
+    return readings_on(worker.id)
 
 
 @contextlib.contextmanager

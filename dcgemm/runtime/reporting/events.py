@@ -3,18 +3,35 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dcgemm.core.region import Region
 from dcgemm.runtime.cluster import Cluster
 from dcgemm.runtime.plan import Plan, Share
 
+if TYPE_CHECKING:
+    from dcgemm.runtime.reporting.report import Report
+
+
+@dataclass(frozen=True)
+class Connecting:
+    """The job looks for its workers, and may have to wait for them."""
+
+    cluster: Cluster
+
 
 @dataclass(frozen=True)
 class Connected:
-    """The job has found its workers."""
+    """It has found them."""
 
-    cluster: Cluster
     budget: int  # bytes on each worker
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """No worker takes part in this stage."""
+
+    cause: str  # there are no "workers", or another job has their "memory"
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,19 @@ class StepBegan:
 
 
 @dataclass(frozen=True)
+class StepEnded:
+    report: "Report"
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """Says whether the same call would resume from what the step stores, and how much of that is void."""
+
+    resumes: bool
+    lost: float = 0
+
+
+@dataclass(frozen=True)
 class Resumed:
     """Earlier runs have done this much of the step. What is left of its plan comes next."""
 
@@ -46,6 +76,11 @@ class Resumed:
 class StageBegan:
     name: str
     planned: bool  # it does the plan's own work, and is no check or copy
+
+
+@dataclass(frozen=True)
+class StageEnded:
+    """Its workers have stopped, whether or not it is finished."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +119,7 @@ class TaskEnded:
     amount: int  # of the plan's work
     work: Hashable
     block: Region | None  # of the result, if its work went to less than all of the share's patch
+    stored: Share | None = None  # what it has put in the output
 
 
 @dataclass(frozen=True)
@@ -102,6 +138,11 @@ class Metered:
 
 
 @dataclass(frozen=True)
+class CheckBegan:
+    nbytes: int  # that the verification will read, roughly
+
+
+@dataclass(frozen=True)
 class Verified:
     ok: bool
     verdict: str
@@ -113,11 +154,16 @@ class Polled:
 
 
 Event = (
-    Connected
+    Connecting
+    | Connected
+    | Waiting
     | StepsPlanned
     | StepBegan
+    | StepEnded
+    | Keeping
     | Resumed
     | StageBegan
+    | StageEnded
     | WorkerJoined
     | WorkerLeft
     | WorkTaken
@@ -125,6 +171,7 @@ Event = (
     | TaskEnded
     | Counted
     | Metered
+    | CheckBegan
     | Verified
     | Polled
 )

@@ -47,11 +47,22 @@ class Progress:
     @property
     def share(self) -> float | None:
         """The share of the whole job that is done, or None if it has no plan."""
-        if not self._weights:
-            return None
-        shares = dict.fromkeys(self._ended, 1.0) | {self.step: min(1.0, self.done / (self.total or 1))}
+        return self.share_with(self._present) if self._weights else None
+
+    def share_with(self, present: float) -> float:
+        """Give the share of the whole job, if this much of the present step is done."""
+        shares = dict.fromkeys(self._ended, 1.0) | {self.step: present}
         weights = {name: max(seconds, 1e-3) for name, seconds in self._weights.items()}
-        return sum(weight / sum(weights.values()) * shares.get(name, 0) for name, weight in weights.items())
+        return sum(weight * shares.get(name, 0) for name, weight in weights.items()) / sum(weights.values())
+
+    def steps(self, finished: bool) -> dict[str, float]:
+        """Give the share that is done of each named step."""
+        shares = dict.fromkeys(self._ended, 1.0) | {self.step: self._present}
+        return {name: 1.0 if finished else shares.get(name, 0) for name in self._weights if name}
+
+    @property
+    def _present(self) -> float:
+        return min(1.0, self.done / (self.total or 1))
 
 
 class ProgressBar:

@@ -11,7 +11,16 @@ from dask.utils import format_bytes, format_time
 
 from dcgemm.core.display import html_table
 from dcgemm.runtime.plan import Plan
-from dcgemm.runtime.reporting.events import Counted, Event, Resumed, TaskEnded, WorkerJoined, WorkerLeft
+from dcgemm.runtime.reporting.events import (
+    Counted,
+    Event,
+    Resumed,
+    StageBegan,
+    StageEnded,
+    TaskEnded,
+    WorkerJoined,
+    WorkerLeft,
+)
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,7 @@ class Tally:
         self._slots: dict[str, int] = {}
         self._resumed = Resumed(0, 0)
         self._present: set[str] = set()
+        self._planned = False
         self._slot_seconds, self._worker_seconds, self._counted_until = 0.0, 0.0, started
 
     def __call__(self, event: Event) -> None:
@@ -103,10 +113,15 @@ class Tally:
                 self._counts["tasks"] += 1
             case Counted(counts):
                 self._counts.update(counts)
+            case StageBegan(planned=planned):
+                self._planned = planned
+            case StageEnded():
+                self._count_slots()
+                self._present.clear()
             case WorkerJoined(worker, slots):
                 self._count_slots()
                 self._slots[worker] = slots
-                self._present.add(worker)
+                self._present |= {worker} if self._planned else set()  # checks are not counted
             case WorkerLeft(worker):
                 self._count_slots()
                 self._present.discard(worker)

@@ -4,62 +4,105 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 
 import psutil
 
 from dcgemm.io.storage.retry import retries
 
 _MEMORY_INTERVAL = 20_000_000  # nanoseconds between looks at the resident memory
+_MOVED = "bytes_read", "bytes_written"
+
+
+@dataclass(eq=False)
+class _Task:
+    """A running task, and how much of its work is in the totals already."""
+
+    stream: str
+    counts: Counter[str]
+    began: int  # by its thread's processor time
+    clock: Callable[[], int]  # reads that from any thread
+    told: Counter[str] = field(default_factory=Counter)
+
+    def news(self, counts: dict[str, int]) -> Counter[str]:
+        self.told += (new := Counter(counts) - self.told)
+        return new
 
 
 class Meter:
     """Every figure only grows, so readings may arrive twice or out of order. Times are in nanoseconds.
 
-    | `pad`, and so on | processor time of the stream's tasks that have ended             |
-    | `running pad`    | wall time of all its tasks                                       |
+    | `pad`, and so on | processor time of the stream's tasks                             |
+    | `running pad`    | their wall time                                                  |
     | `computing`      | wall time of all tasks that only compute                         |
     | `moving`         | time during which any other task, which works on storage, ran    |
-    | `clock`          | time since the first task began, when the kernels had loaded     |
+    | `loading`        | time spent loading or compiling kernels                          |
+    | `clock`          | time since the first task began, after that                      |
+    | `shared`         | time during which another job had tasks on the worker            |
     | `memory`         | the most that the resident memory was seen to have grown since   |
+    | `peak`           | the flops per second of one slot, if the stage computes any      |
     """
 
     def __init__(self, arithmetic: str | None) -> None:
         """`arithmetic` is the stream that does not touch storage."""
         self._arithmetic, self._process = arithmetic, psutil.Process()
         self._totals, self._taken, self._running = Counter[str](), Counter[str](), Counter[str]()
-        self._until = self._resident = self._looked = 0
+        self._tasks: set[_Task] = set()
+        self._until = self._resident = self._looked = self._read_at = self._loading_since = 0
         self._lock = threading.Lock()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
+    def load(self, prepare: Callable[[], float | None]) -> None:
+        """Time the loading of kernels, which gives a slot's peak."""
+        self._loading_since = time.monotonic_ns()
+        peak = prepare()
+        with self._lock:
+            self._totals.update(loading=time.monotonic_ns() - self._loading_since, peak=round(peak or 0))
+            self._loading_since = 0
+
     @contextlib.contextmanager
-    def timing(self, stream: str) -> Iterator[None]:
+    def timing(self, stream: str, counts: Counter[str]) -> Iterator[None]:
+        """Time a task, and add what it puts in `counts`."""
         resident = self._resident or self._process.memory_info().rss
+        task, retried = _Task(stream, counts, time.thread_time_ns(), _thread_clock()), retries.get()
         with self._lock:
             if not self._until:
                 self._until, self._resident = time.monotonic_ns(), resident
             self._catch_up()
             self._running[stream] += 1
-        start, retried = time.thread_time_ns(), retries.get()
+            self._tasks.add(task)
         try:
             yield
         finally:
             with self._lock:
                 self._catch_up()
                 self._running[stream] -= 1
-                self._totals[stream] += time.thread_time_ns() - start
-                self._totals["retries"] += retries.get() - retried
+                self._tasks.remove(task)
+                counts.update(
+                    {stream: time.thread_time_ns() - task.began, "retries": retries.get() - retried}
+                )
+                self._totals.update(task.news(counts) if task.told else counts)
 
-    def add(self, counts: Counter[str]) -> None:
-        with self._lock:
-            self._totals.update(counts)
-
-    def read(self) -> dict[str, int]:
+    def read(self, shared: bool = False) -> dict[str, int]:
+        """Give all figures, with those of running tasks. `shared` says that another job is running too."""
         self._look_at_memory()
         with self._lock:
-            return dict(self._reading())
+            for task in self._tasks:
+                moved = {name: task.counts[name] for name in _MOVED}
+                self._totals.update(task.news(moved | {task.stream: task.clock() - task.began}))
+            reading = self._reading()
+            reading["shared"] += shared * (reading["clock"] - self._read_at)
+            self._read_at = reading["clock"]
+            since = self._loading_since
+            return dict(reading) | ({"loading": time.monotonic_ns() - since} if since else {})
 
     def take(self) -> Counter[str]:
-        """What has been added since the last time."""
+        """Give what has been added since the last time."""
         self._look_at_memory()
         with self._lock:
             counts = self._reading() - self._taken
@@ -87,3 +130,10 @@ class Meter:
         self._totals["computing"] += computing * passed
         self._totals["moving"] += passed * (self._running.total() > computing)
         self._totals["clock"] += passed
+
+
+def _thread_clock() -> Callable[[], int]:
+    """Give a way for other threads to read this one's processor time. Only some systems have one."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return int
+    return partial(time.clock_gettime_ns, time.pthread_getcpuclockid(threading.get_ident()))

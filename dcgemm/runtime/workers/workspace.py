@@ -60,13 +60,13 @@ class Workspace(Generic[S]):
         return Workspace, (self.spec.portable(), self.terms, self._leave_slot)
 
     @contextlib.contextmanager
-    def working(self, stream: str) -> Iterator[None]:
+    def working(self, stream: str, counts: Counter[str] | None = None) -> Iterator[None]:
         """Time the block, and keep the workspace open until it ends."""
         with self._changed:
             self.cancellation.check()
             self._running += 1
         try:
-            with self.meter.timing(stream):
+            with self.meter.timing(stream, Counter() if counts is None else counts):
                 yield
         finally:
             with self._changed:
@@ -80,10 +80,9 @@ class Workspace(Generic[S]):
         context = self._contexts[stream].get()
         context.check_cancelled = self.cancellation.check
         try:
-            with self.working(stream):
+            with self.working(stream, context.counts):
                 yield context
         finally:
-            self.meter.add(context.counts)
             context.counts.clear()
             self._contexts[stream].put(context)
 
@@ -133,6 +132,13 @@ def workspaces_on(worker_id: str) -> list[Workspace[Any]]:
         return [workspace for workspace in _open if workspace.terms.worker_id == worker_id]
 
 
+def readings_on(worker_id: str) -> dict[str, dict[str, int]]:
+    """Read the meter of each stage on a worker, by its token."""
+    workspaces = workspaces_on(worker_id)
+    busy = {workspace for workspace in workspaces if workspace.meter.busy}
+    return {w.terms.token: w.meter.read(shared=bool(busy - {w})) for w in workspaces}
+
+
 _reserving = threading.Lock()
 
 
@@ -147,7 +153,7 @@ def open_workspace(spec: S, terms: Terms, leave_slot: Callable[[], None] = lambd
         workspace = Workspace(spec, terms, leave_slot)
         with _open_lock:
             _open.add(workspace)
-    spec.prepare()
+    workspace.meter.load(spec.prepare)
     return workspace
 
 

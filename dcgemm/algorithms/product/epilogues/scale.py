@@ -95,7 +95,9 @@ class Combines(Finisher):
         refs = List(*(List(*map(TaskRef, keys)) for keys in sums.values()))
         task = builder.task("combine", combine, region, list(sums), refs, partial, *map(TaskRef, sent))
         returned = builder.returned_bytes(size_of(region) * builder.spec.dtype.itemsize)
-        yield Submit(task, "combine", returned, amount=0 if depth else size_of(region))
+        yield Submit(
+            task, "combine", returned, amount=0 if depth else size_of(region), stores=Share(region, depth)
+        )
         yield from map(Release, [*sent, task.key])
 
 

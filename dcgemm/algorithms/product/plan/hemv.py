@@ -40,6 +40,10 @@ class HemvPlan(ProductPlan):
     lower: bool  # which triangle of it is stored
     shares: int  # of each matrix
 
+    def advice(self) -> list[str]:
+        """It reads the triangle once, whatever the budget and the chunks."""
+        return []
+
     @property
     def sums(self) -> str:
         return "rows of the triangle"

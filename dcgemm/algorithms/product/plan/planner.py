@@ -1,5 +1,6 @@
 """A product's plan, and the function that makes one."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from dask.utils import format_bytes, format_time
 
+from dcgemm.algorithms.product.plan.advice import alternatives
 from dcgemm.algorithms.product.plan.assignment import Assignment, assign
 from dcgemm.algorithms.product.plan.cost import Cost, cost
 from dcgemm.algorithms.product.plan.memory import PRODUCTS_QUEUED, STEPS_IN_FLIGHT, chains
@@ -27,6 +29,7 @@ from dcgemm.runtime.memory import NOTHING_FITS, Footprint, largest_need
 from dcgemm.runtime.plan import BlockGrid, Plan, by
 from dcgemm.runtime.stage import Needs
 
+_WORTH_SAYING = 1.15
 _MOST_SIMULATED = 20_000  # shares; with more, the last wave hardly matters and the closed form stands in
 
 
@@ -93,6 +96,19 @@ class ProductPlan(Plan):
         return BlockGrid(
             problem.shape, counts, blocks, problem.depth, problem.structure.filled, problem.computed
         )
+
+    def advice(self) -> list[str]:
+        sentences = []
+        for change, problem, resources in alternatives(self.problem, self.resources):
+            with contextlib.suppress(InputValueError):  # the budget is too small for it
+                other = _plan(problem, self.out, self.chunks, self.backend, resources, 0).cost
+                gains = {
+                    "read {:.1f}× less": self.cost.bytes_read / max(other.bytes_read, 1),
+                    "run {:.1f}× as fast": self.cost.seconds() / (other.seconds() or 1),
+                }
+                if said := [text.format(gain) for text, gain in gains.items() if gain > _WORTH_SAYING]:
+                    sentences.append(f"With {change} it would {' and '.join(said)}, by the plan.")
+        return sentences
 
     @property
     def amount(self) -> tuple[int, str]:
