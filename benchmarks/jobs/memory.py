@@ -20,6 +20,7 @@ import dcgemm
 from benchmarks.cases import Shape
 from benchmarks.harness import Bench, heading, noise, row
 from dcgemm import workflows
+from dcgemm.algorithms.product.plan.planner import ProductPlan
 from dcgemm.api.convert import RawFormat, convert
 from dcgemm.core.region import cells, index, shape_of, whole
 
@@ -177,6 +178,8 @@ def _added(name: str, size: int, folder: Path) -> tuple[int, int, int]:
         case.call(Folder(folder), size), out=folder / "out", threads=2, device="cpu", progress=False
     )
     budget = case.budget or least_budget(call)
+    if isinstance(plan := getattr(call(memory=budget, dry_run=True), "plan", None), ProductPlan):
+        plan.backend.prepare()  # another size may have another tile, and the compiler is outside the budget
     ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse what earlier ones have freed
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
