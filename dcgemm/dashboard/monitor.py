@@ -20,7 +20,8 @@ from dcgemm.runtime.dask.cluster import DaskCluster
 from dcgemm.runtime.reporting.events import Connecting, Event, Listener, StepBegan
 
 _INTERVAL = 1.0  # seconds between updates
-_BRIEF = 0.5  # seconds: without a cluster, a shorter job pays for nothing but a list of its events
+_BRIEF = 1.0  # seconds: without a cluster, a shorter job pays for nothing but a list of its events
+_WORTH_ADVICE = 10.0  # seconds: the planner takes a few percent of a shorter job to give any
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,8 @@ class Monitor:
     def _update(self, state: str, error: str | None = None) -> dict[str, Any]:
         for _ in range(len(self._unread)):
             self._state.apply(*self._unread.popleft())
-        return self._state.to_dict(self._now(), state, error)
+        advise = self._now() > _WORTH_ADVICE or (state != "running" and bool(self._report))
+        return self._state.to_dict(self._now(), state, error, advise)
 
     def _now(self) -> float:
         return time.monotonic() - self._began

@@ -126,7 +126,9 @@ class JobState:
                 for stream in streams(new) if start < stop and new["clock"] else ():
                     self._timeline.add(stream, start, stop, new[f"running {stream}"] / new["clock"])
 
-    def to_dict(self, now: float, state: str = "running", error: str | None = None) -> dict[str, Any]:
+    def to_dict(
+        self, now: float, state: str = "running", error: str | None = None, advise: bool = False
+    ) -> dict[str, Any]:
         """While it runs, the rates are those of the last minute. Then they are the reports'."""
         running, stopped = state == "running", state in ("failed", "interrupted")
         totals, title, step, present = self._totals, self._title, self._step, self._workers.present()
@@ -140,6 +142,7 @@ class JobState:
         # A result in the caller's memory is written there, where no worker's meter sees it.
         moved = self._planned | self._counted
         limit = self._limit(recent, now) if running else find_limit(totals)
+        advice = step.advice if advise and limit and limit.cause == "storage" else []
         peak = sum(x.peak * (1 if step.on_gpus else x.slots) for x in present)
         figures = {
             "id": self._id,
@@ -182,7 +185,7 @@ class JobState:
             "workers": len(present),
             "stream_seconds": {stream: totals[stream] / 1e9 for stream in streams(totals)},
             "limit": limit and limit._asdict(),
-            "advice": [*slow_worker(present), *(step.advice if limit and limit.cause == "storage" else ())],
+            "advice": [*slow_worker(present), *advice],
             "detail": {
                 "map": step.map and step.map.to_dict(),
                 "timeline": self._timeline.to_dict(min(heard, default=now) if running else now, not running),
