@@ -1,12 +1,15 @@
 """What is too large is refused, and nothing is written."""
 
+import re
+from functools import partial
+
 import numpy as np
 import pytest
 import zarr
 
 import dcgemm
 from dcgemm.core.limits import MOST_AXES, MOST_LENGTH
-from tests.oracle import assert_product, raises, random, snapshot
+from tests.oracle import assert_product, raises, random, snapshot, stored
 
 
 def empty(path, shape, chunks=1024, **options):
@@ -77,3 +80,31 @@ def test_the_most_axes_work(tmp_path):
 def test_the_longest_axis_gets_a_plan(tmp_path):
     a = empty(tmp_path / "a", (MOST_LENGTH,), chunks=2**20)
     assert dcgemm.gemm(a, a, tmp_path / "out", dry_run=True).plan.to_dict()["k"] == MOST_LENGTH
+
+
+def least_budget(call):
+    with raises(ValueError, "least that works") as refusal:
+        call(memory="1MiB")
+    return int(re.search(r'memory="(\d+)MiB"', str(refusal.value))[1]) << 20
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "3m"}, {"chunks": 128}])
+def test_the_least_budget_is_also_enough_for_the_check(tmp_path, options):
+    a = stored(tmp_path / "a", random((512, 64)), chunks=(64, 64))
+    call = partial(dcgemm.herk, a, tmp_path / "out", verify=True, threads=2, **options)
+    assert call(memory=least_budget(call)).report.verification
+
+
+def test_the_least_budget_does_not_grow_with_an_integration(tmp_path):
+    def least(columns):
+        b = zarr.create_array(tmp_path / f"b{columns}", shape=(4, columns), chunks=(4, 2**15), dtype="c8")
+        powers = {"reduce": "power", "integrate": columns, "dry_run": True, "threads": 2}
+        return least_budget(partial(dcgemm.gemm, np.ones((4, 4), "c8"), b, **powers))
+
+    assert least(10**12) <= least(10**8) + (1 << 20) < 32 << 20
+
+
+def test_an_empty_array_is_not_blamed_for_a_small_budget(tmp_path):
+    a = zarr.create_array(tmp_path / "a", shape=(3, 0), chunks=(3, 1), dtype="float32")
+    with raises(ValueError, "smallest blocks"):
+        dcgemm.herk(a, tmp_path / "out", memory="1MiB")

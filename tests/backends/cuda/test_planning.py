@@ -1,18 +1,23 @@
 """Choosing a device and planning for a GPU. None is needed: the workers are told of one."""
 
+import contextlib
 import json
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import zarr
 
 import dcgemm
+from dcgemm.api.sizing import plan_sizes
+from dcgemm.backends.cuda import gpu
 from dcgemm.backends.cuda.gpu import H100, FoundGpu, Gpu
 from dcgemm.backends.cuda.model import choose_route
 from dcgemm.backends.cuda.routes import Route
 from dcgemm.cli.main import main
+from dcgemm.core.resources import Resources
 from dcgemm.runtime.workers import info
 from dcgemm.runtime.workers.info import GpuInfo, Workers, describe_worker
 from tests.oracle import assert_product, raises, random
@@ -189,3 +194,23 @@ def test_the_plan_command_sizes_a_cluster_of_gpus(capsys):
     figures = json.loads(capsys.readouterr().out)
     assert (figures["device"], figures["slots"]) == ("cuda", 4)
     assert 0 < figures["peak_device_memory"] <= 40 * GiB
+
+
+@pytest.mark.parametrize(("major", "minor", "usable"), [(6, 1, False), (7, 0, False), (7, 5, True)])
+def test_a_gpu_that_cuda_has_dropped_is_not_usable(monkeypatch, major, minor, usable):
+    cupy = mock.MagicMock()
+    cupy.cuda.nvrtc.getSupportedArchs.return_value = 75, 80, 90
+    cupy.cuda.Device(0).mem_info = GiB, GiB
+    facts = {"major": major, "minor": minor, "name": b"Tesla", "multiProcessorCount": 80, "uuid": b""}
+    cupy.cuda.runtime.getDeviceProperties.return_value = facts
+    monkeypatch.setattr(gpu, "cupy", cupy)
+    with contextlib.nullcontext() if usable else pytest.raises(gpu.NoGpuError, match=r"needs 7\.5 or more"):
+        assert gpu.find_gpu().kind.name == "Tesla"
+
+
+@pytest.mark.parametrize(("shape", "depth"), [((2**36, 1), 1), ((1, 1), 2**36), ((2**36, 1, 1), 1)])
+def test_no_block_is_past_the_32_bit_sizes_of_cublas(shape, depth):
+    tiling = plan_sizes(
+        shape, depth, np.dtype("float32"), 2**14, Resources((4,), 2**44, False, 2**44), None
+    ).tiling
+    assert max(*tiling.pad, *tiling.block, tiling.depth) < 2**31
