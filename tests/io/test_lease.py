@@ -176,7 +176,7 @@ def test_a_lease_on_a_group_fences_the_changes_to_its_members(out, impatient, mo
             for key in ("c/0", ".dcgemm/work/0"):
                 second.lease.within("x").put(key, b"in time")
             before = snapshot(out / "x")
-            looks = iter([True])  # its look came just before it was superseded
+            looks = iter([change != "put"])  # a deletion looks first, and did so just in time
             with (
                 mock.patch.object(Lease, "held", lambda lease: lease is late and next(looks, False)),
                 raises(OSError, "another run"),
