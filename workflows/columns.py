@@ -66,7 +66,8 @@ class Columns:
             return
         for remark in itertools.chain(remarks, (column.remark for column in columns)):
             for before, word in itertools.pairwise(["", *words_of(remark)]):
-                if self.is_unit(word) and self.units.get(word) != self.units[""] and not before.isdigit():
+                is_amount = before.isdigit() and "unit" not in remark.lower()
+                if self.is_unit(word) and self.units.get(word) != self.units[""] and not is_amount:
                     raise ValueError(
                         f"{remark.strip()!r:.60} speaks of {word}, but not all of its columns state a unit. "
                         f"Head each with its own, which may be {self._known}"

@@ -13,9 +13,9 @@ from .columns import Column, Columns, Table, expected
 
 def table_of(given: Any, kinds: Sequence[Columns]) -> Table:
     """Raise ValueError or TypeError unless it is one of the `kinds`."""
+    units = unit_of(given)
     if isinstance(given, dcgemm.View) and given.ndim < 2:
         given = np.asarray(given)
-    units = unit_of(given)
     if named := _named_columns(given, kinds):
         return _of_columns(named, units, kinds)
     rows = given if isinstance(given, dcgemm.View) else np.asarray(given)
@@ -40,6 +40,10 @@ def _named_columns(given: Any, kinds: Sequence[Columns]) -> dict[str, Any] | Non
     if hasattr(given, "to_pandas") and getattr(given, "ndim", None) == 2:  # xarray's, with names on any axis
         frame = given.to_pandas()
         given = frame.T if any(kind.find(list(map(str, frame.index[:64]))) for kind in kinds) else frame
+    elif hasattr(given, "to_pandas") and getattr(given, "ndim", None) == 1:
+        given = given.to_pandas()
+    if hasattr(given, "to_frame") and len(kinds[0].names) > 1:  # one row, whose index names the columns
+        given = given.to_frame().T
     if isinstance(given, np.ndarray):
         names = given.dtype.names
     else:

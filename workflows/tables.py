@@ -14,6 +14,7 @@ from .columns import Column, Columns, Table, expected, refuse_other_columns, wor
 from .named import Array
 
 _NUMBER = re.compile(r"[-+]?(\d++([.,]\d*+)?|[.,]\d++)(e[-+]?\d++)?", re.IGNORECASE | re.ASCII)
+_NO_NUMBER = re.compile(r"[-+]?inf(inity)?|nan|#?n/?a|null|none|--", re.IGNORECASE)
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #DIV/0!
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _SEPARATORS = ";\t|,"  # in this order, since a comma may also be a decimal mark
@@ -30,7 +31,7 @@ class _Line:
     @property
     def is_data(self) -> bool:
         """Titles and headers hold at most the odd number."""
-        numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in self.cells)
+        numbers = sum(bool(_NUMBER.fullmatch(cell) or _NO_NUMBER.fullmatch(cell)) for cell in self.cells)
         return not self.comment and numbers >= min(2, len(self.cells) / 2)
 
 
@@ -60,7 +61,8 @@ def parse_table(text: str, kinds: Sequence[Columns]) -> Table:
         width = len(lines[at].cells)
         # As in "# ENU east north up", the first words of a comment may head no column.
         extra = width - max(len(row.cells) for row in rows) if lines[at].comment else 0
-        if 0 < extra <= min(column.place for column in columns):
+        places = [column.place for column in columns]
+        if 0 < extra <= min(places) and max(places) == width - 1:
             remarks.append(" ".join(lines[at].cells[:extra]))
             columns, width = (
                 [column._replace(place=column.place - extra) for column in columns],
@@ -163,7 +165,9 @@ def _values(rows: Sequence[_Line], columns: Sequence[Column], width: int) -> Arr
     for row in rows:
         if row.cells[0].lower().rstrip(":") in ("total", "sum", "mean", "average"):
             raise ValueError(f"line {row.number}, {row.cells[0]!r}, sums up the others. Remove it")
-        if not max(column.place for column in columns) < len(row.cells) <= width:
+        # Between spaces, nothing shows which cell is the empty one.
+        least = width if row.separator == " " else max(column.place for column in columns) + 1
+        if not least <= len(row.cells) <= width:
             raise ValueError(f"line {row.number} has {len(row.cells)} cells, not {width}: {row.cells!s:.200}")
     cells = [(row.number, row.cells[column.place]) for row in rows for column in columns]
     for number, cell in cells:

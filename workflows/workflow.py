@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import zarr
 
 import dcgemm
@@ -23,6 +22,7 @@ from .named import Named, stored
 from .outcome import Outcome
 from .steps import Steps
 
+_USUAL_BUDGET = 8 << 30  # for the tables, if the call gives none
 _OF_ONE_ARRAY = "chunks", "shards", "compressors", "dims", "run_id"
 
 
@@ -33,7 +33,7 @@ class Workflow:
         if self.flags_absent:
             self.given["missing"] = "fill"
         self.options = Options.parse(self.given)
-        self.budget = self.options.memory or psutil.virtual_memory().total // 2
+        self.budget = self.options.memory or _USUAL_BUDGET
         self._indexes: dict[str, tuple[str, Any]] = {}  # of xarray's inputs, with the first that had each
         self._data: dcgemm.View | None = None
         for option in _OF_ONE_ARRAY:

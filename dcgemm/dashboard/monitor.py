@@ -74,9 +74,10 @@ class Monitor:
 
     def close(self, state: str, error: str | None = None) -> None:
         self._ended.set()
-        if self._broken:
-            return
         with self._guarded(), self._lock:
+            if self._broken:  # the figures are lost, but the end can still be told
+                self._state = self._state.emptied()
+                self._unread.clear()
             shown = self._shown or (self._begun and self._now() >= _BRIEF)  # a refused call is no job
             if self._begun or not error:
                 self._log.end(state, self._now())

@@ -44,6 +44,12 @@ class JobState:
         self._history: deque[tuple[float, float, Counter[str]]] = deque([(0, 0, Counter())], _RECENT)
         self.computed = False  # some of its own work has begun
 
+    def emptied(self) -> "JobState":
+        """Give the state of the same job, with none of its events."""
+        state = JobState(self._title, self._started)
+        state._id, state.computed = self._id, True
+        return state
+
     def apply(self, event: events.Event, now: float) -> None:
         self._progress(event)
         match event:

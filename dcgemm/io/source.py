@@ -29,7 +29,10 @@ class Source(Protocol):
         """Changes when the values do. None if there is no way to tell."""
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
-        """Pieces that cover the region once, within `layout.scratch` bytes. Counts `bytes_read`."""
+        """Yield pieces that cover the region once, within `layout.scratch` bytes, and count `bytes_read`.
+
+        Their byte order may differ from that of `dtype`.
+        """
 
 
 def read_whole(source: Source, region: Region, context: IOContext) -> Array:

@@ -186,7 +186,7 @@ class _Execution:
             self._attempts[piece.work] += 1
             if self._attempts[piece.work] == _MOST_ATTEMPTS:
                 raise ClusterError(
-                    f"{_MOST_ATTEMPTS} workers were lost on the same part of the product, the last being "
+                    f"{_MOST_ATTEMPTS} workers were lost on the same part of the work, the last being "
                     f"{window.address}. See their logs; if they ran out of memory, lower `memory`"
                 )
 

@@ -153,7 +153,12 @@ class ThreadLink:
 
     def _dispatch(self) -> None:
         while node := self._next():
-            _in_thread(partial(self._work, [node]))
+            try:
+                _in_thread(partial(self._work, [node]))
+            except RuntimeError as error:  # the system allows no more threads
+                self._running -= 1
+                self._notify(node.task.key, partial(_outcome, None, error))
+                return
 
     def _work(self, held: list[_Node]) -> None:
         """Run tasks until none may start. A list holds each, so that no frame keeps its value alive."""

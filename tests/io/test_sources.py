@@ -12,6 +12,7 @@ import pytest
 import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from zarr.codecs import BytesCodec
 
 import dcgemm
 from dcgemm.api.arguments.operands import Opener
@@ -59,6 +60,16 @@ SOURCES = {
     "zarr in shards": lambda p, x: (opened(stored(p, x, chunks=(2, 3), shards=(6, 6))), x),
     "zarr in memory": lambda p, x: (opened(stored({}, x, chunks=(5, 7))), x),
     "packed": lambda p, x: (opened(stored(p, x, chunks=(5, 7), attributes={"add_offset": 2})), x + 2),
+    "packed, big-endian": lambda p, x: (
+        opened(
+            stored(p, x, dtype="i2", serializer=BytesCodec(endian="big"), attributes={"scale_factor": 0.5})
+        ),
+        x / 2,
+    ),
+    "big-endian pairs": lambda p, x: (
+        opened(dcgemm.samples(stored(p, np.dstack([x, -x]), serializer=BytesCodec(endian="big")), "pairs")),
+        x - 1j * x,
+    ),
     "sliced": lambda p, x: (opened(view(p, x)[::-3, 1::2]), x[::-3, 1::2]),
     "indexed": lambda p, x: (opened(view(p, x)[None, 3]), x[None, 3]),
     "split": lambda p, x: (opened(view(p, x).split(1, 4).transpose()), x.reshape(12, 3, 4).T),

@@ -37,6 +37,22 @@ def test_chunks_under_other_keys_are_not_read_as_zeros(tmp_path, written, declar
             dcgemm.gemm(a, EYE)
 
 
+@pytest.mark.parametrize("key", ["c", "c/1", "c/1/0"])
+def test_chunks_behind_a_broken_link_are_not_absent(tmp_path, key):
+    stored(path := tmp_path / "a", A, chunks=(2, 2))
+    (path / key).rename(tmp_path / "moved")
+    (path / key).symlink_to(tmp_path / "lost")
+    with raises(OSError, "a: reading"):
+        dcgemm.gemm(path, EYE)
+
+
+def test_the_chunks_of_a_store_that_has_vanished_are_not_absent(tmp_path):
+    present = dcgemm.open(stored(tmp_path / "a", A)).present()
+    shutil.rmtree(tmp_path / "a")
+    with raises(FileNotFoundError, "is missing"):
+        present.all()
+
+
 @pytest.mark.parametrize("inner", ["", "a"])
 def test_a_zipped_store_opens_by_its_path(tmp_path, inner):
     stored(tmp_path / "store", A, chunks=(2, 2), name=inner or None)

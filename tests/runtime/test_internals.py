@@ -3,7 +3,10 @@
 import json
 from urllib.request import urlopen
 
+import dask.array as da
+import numpy as np
 import pytest
+import zarr
 from distributed import Client, LocalCluster, secede
 from tornado.web import RequestHandler
 
@@ -35,6 +38,17 @@ def test_a_thread_knows_whether_it_runs_a_task_and_holds_a_slot(client):
 
     assert client.submit(states).result() == ((True, True), (True, False))
     assert (internals.in_task(), internals.holds_slot()) == (False, False)
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_dask_array_shows_its_type_of_block_and_what_it_wraps(inline):
+    lazy = 2 * da.from_zarr(stored := zarr.zeros(4), chunks=2, inline_array=inline)
+    assert any(item is stored for item in internals.wrapped_objects(lazy))
+    assert internals.block_type(da.ma.masked_equal(lazy, 1)) is np.ma.MaskedArray
+
+
+def test_a_client_knows_its_schedulers_address(client):
+    assert internals.scheduler_address(client) == client.cluster.scheduler_address
 
 
 def test_workers_have_slots_a_limit_a_status_and_heartbeats(client):

@@ -67,6 +67,10 @@ def test_positions_as_people_save_them(saved, text):
         ("x,y,z,unit\n1,2,3,cm\n", "speaks of cm"),
         ("# column 1: north\n# column 2: east\n# column 3: up\n1,2,3\n", "may name other columns"),
         ("# lat lon height\n53.4,6.7,0\n", "may name other columns"),
+        ("id east north up diameter\nA 1 2 3 25\n10 20 30 25\n", "line 3 has 4 cells"),
+        ("# id east north up diameter\n10 20 30 25\n", "line 2 has 4 cells"),
+        ("A NaN NaN NaN\nB 1 2 3\n", "line 1: 'NaN'"),
+        ("# in units of 1 km\n1,2,3\n", "speaks of km"),
         ("# NED\n1,2,3\n", "may name other columns"),
         ("0,1,2\n1.5,-2,0\n7,4,2\n", "pandas"),
         (",0,1,2\n0,1.5,-2,0\n1,7,4,2\n", "pandas"),
@@ -185,6 +189,13 @@ def test_positions_as_astropy_and_pandas_save_them(tmp_path, delimiter):
 def test_positions_in_memory_that_could_be_misread_are_refused(table, cause):
     with pytest.raises(dcgemm.DcgemmError, match=cause):
         positions_of(table)
+
+
+def test_a_view_keeps_its_unit_and_one_row_its_names():
+    view = dcgemm.open(xr.DataArray(np.divide(POSITIONS, 1e3), attrs={"units": "km"}))
+    np.testing.assert_allclose(positions_of(view[:, :]), POSITIONS)
+    for row in (series := pd.Series({"elevation": 60, "azimuth": 90})), xr.DataArray(series):
+        np.testing.assert_allclose(directions_of(row), [[0.5, 0, 0.8660254]], atol=1e-6)
 
 
 def test_angles_in_radians_and_very_many_directions():

@@ -1,4 +1,4 @@
-"""The pad, product and fold tasks; each epilogue has its own combine. None changes its inputs."""
+"""The tasks of a product, but for the combine, which is each epilogue's own. None changes its inputs."""
 
 from collections.abc import Iterator, Sequence
 
@@ -65,6 +65,7 @@ def product(
 
 
 def set_aside(workspace: Workspace[ProductSpec], name: int, value: Buffer) -> None:
+    """Leave a sum for `take_up`, which does not depend on this task."""
     workspace.set_aside[name] = value
 
 

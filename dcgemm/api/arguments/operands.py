@@ -27,6 +27,7 @@ from dcgemm.io.views.decoded import decoded
 from dcgemm.io.views.elementwise import as_numbers
 from dcgemm.io.views.samples import Records
 from dcgemm.io.zarr.source import ZarrSource
+from dcgemm.runtime.dask.internals import block_type, wrapped_objects
 
 _LAZY_CHUNK = 16 << 20
 _FIELDS = ("r", "i"), ("re", "im"), ("real", "imag"), ("real", "imaginary"), ("i", "q")
@@ -89,12 +90,13 @@ def _of_any_type(opener: Opener, given: Any) -> Operand:
         return _of_result(opener, given)
     if _is_instance(given, "xarray", "DataArray"):
         return _of_xarray(opener, given)
-    if isinstance(getattr(given, "_meta", given), np.ma.MaskedArray):
+    is_lazy = _is_instance(given, "dask.array", "Array")
+    if issubclass(block_type(given) if is_lazy else type(given), np.ma.MaskedArray):
         raise masked_error(name)
-    if _is_instance(given, "dask.array", "Array"):
+    if is_lazy:
         require_numbers(name, given.dtype[0] if given.dtype.names else given.dtype)
         if given.name not in opener.lazy:
-            opener.lazy[given.name] = DaskSource.of(name, given, out, options)
+            opener.lazy[given.name] = DaskSource.of(name, given, wrapped_objects(given), out, options)
         return Operand.of(name, opener.lazy[given.name])
     try:
         source, place = _open(name, given, options, out if name == "c" else None)

@@ -16,6 +16,7 @@ from dcgemm.api.views import steps
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.options import Options
 from dcgemm.core.region import Shape, whole
+from dcgemm.core.units import product_of
 from dcgemm.errors import InputValueError
 from dcgemm.io.context import IOContext
 from dcgemm.io.operand import Operand
@@ -108,6 +109,11 @@ class View(Recipe):
     def dims(self) -> tuple[str | None, ...]:
         """The names of its axes, as far as they have any."""
         return tuple(label.name for label in self._seen.labels)
+
+    @property
+    def units(self) -> str:
+        """The unit of its numbers, which is empty if they have none."""
+        return product_of(self._seen.units)
 
     @property
     def paths(self) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -31,10 +31,14 @@ _ANY_BUDGET = 1 << 60
 class DaskSource:
     array: Any  # a dask.array.Array
     stored: ZarrSource  # where it will be
+    origins: tuple[Location, ...] = ()  # of the Zarr arrays that it reads, as far as its graph shows
     unguarded = False
 
     @classmethod
-    def of(cls, name: str, array: Any, out: Location | None, options: Options) -> "DaskSource":
+    def of(
+        cls, name: str, array: Any, wrapped: Iterable[Any], out: Location | None, options: Options
+    ) -> "DaskSource":
+        """`wrapped` are the objects in its graph."""
         if any(map(math.isnan, array.shape)):
             raise InputValueError(
                 f"{name} is a Dask array of unknown shape. Call {name}.compute_chunk_sizes() first"
@@ -48,12 +52,10 @@ class DaskSource:
         # No larger than its own chunks, so that storing one needs few of them at once.
         largest = tuple(max(extent, 1) for extent in array.chunksize)
         chunks = choose_chunks(largest, array.dtype.itemsize, options.memory or _ANY_BUDGET, largest)
-        source = cls(
-            array, describe_scratch(name, scratch_location(out, options), array.shape, array.dtype, chunks)
-        )
-        for origin in source.origins:
+        for origin in (origins := tuple(filter(None, map(location_behind, wrapped)))):
             check_origin(name, origin)
-        return source
+        place = scratch_location(out, options)
+        return cls(array, describe_scratch(name, place, array.shape, array.dtype, chunks), origins)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DaskSource, (None, self.stored)  # a worker needs no graph
@@ -65,15 +67,6 @@ class DaskSource:
     @property
     def layout(self) -> Layout:
         return self.stored.layout
-
-    @property
-    def origins(self) -> tuple[Location, ...]:
-        """Where the Zarr arrays are that it was opened from, as far as its graph shows."""
-        held: list[Any] = []
-        for name, layer in self.array.dask.layers.items():
-            held += layer.values() if name.startswith("original-") else ()
-            held += (argument for argument, _ in getattr(layer, "indices", ()))  # inline_array=True
-        return tuple(filter(None, (location_behind(getattr(item, "value", item)) for item in held)))
 
     def storing(self, chunks: Sequence[Sequence[int]], target: StoreTarget) -> Any:
         """Make a Dask array whose computation stores the chunks with these indices along each axis."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import os
 import uuid
@@ -109,7 +110,7 @@ class Folder(Location):
         (path := self.folder / key).parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError), path.open("xb", buffering=0) as file:
             try:
-                file.write(data)
+                _write_all(file, data)
             except BaseException:
                 delete_file(path)
                 raise
@@ -143,19 +144,25 @@ def _read(path: str, span: slice, context: IOContext) -> Array | None:
                 done += count
             return data[:done]
     except (FileNotFoundError, NotADirectoryError):
-        if os.path.islink(path):  # data that is elsewhere, as in git-annex, is not absent
-            raise
+        while not os.path.lexists(path):
+            path = os.path.dirname(path) or os.curdir
+        if os.path.islink(path) and not os.path.exists(path):  # as in git-annex, or on a lost volume
+            raise  # data that is elsewhere is not absent
         return None
 
 
 def _write(path: str, parts: Sequence[Bytes], durable: bool) -> None:
     with open(path, "wb", buffering=0) as file:
         for part in parts:
-            left = memoryview(part).cast("B")
-            while left:
-                left = left[file.write(left) :]
+            _write_all(file, part)
         if durable:
             os.fsync(file.fileno())
+
+
+def _write_all(file: io.FileIO, data: Bytes) -> None:
+    left = memoryview(data).cast("B")
+    while left:
+        left = left[file.write(left) :]
 
 
 def _chain(link: Path) -> Iterator[str]:
@@ -165,10 +172,13 @@ def _chain(link: Path) -> Iterator[str]:
 
 
 def _rename(source: str, path: str, durable: bool) -> None:
-    if not os.path.isdir(parent := os.path.dirname(path)) and os.path.exists(source):
-        os.makedirs(parent, exist_ok=True)
+    changed = [os.path.dirname(path)]  # the folders that gain an entry
+    while not os.path.isdir(changed[-1]):
+        changed.append(os.path.dirname(changed[-1]) or os.curdir)
+    if len(changed) > 1 and os.path.exists(source):
+        os.makedirs(changed[0], exist_ok=True)
     os.replace(source, path)
-    if durable and os.name == "posix":
+    for parent in changed if durable and os.name == "posix" else ():
         folder = os.open(parent, os.O_RDONLY)
         try:
             os.fsync(folder)

@@ -42,7 +42,8 @@ class Decoded(Elementwise):
         room = Reused()
         for piece in self.source.read(region, context):
             for part, stored in strips(*piece, STRIP):
-                values = expand(raw := stored.view(self.raw), self.kind, room)
+                raw = stored.view(self.raw.newbyteorder(stored.dtype.byteorder))
+                values = expand(raw, self.kind, room)
                 for marker in self.markers:
                     np.copyto(values, np.nan, where=raw == marker)
                 if self.scale != 1:

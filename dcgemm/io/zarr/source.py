@@ -134,6 +134,7 @@ class ZarrSource:
                 found = iter(self.location.fetch(asked, context))
                 for part, _, span in batch:
                     yield part, (next(found) if span == ALL else span) is not None
+        self.check()  # the chunks of a store that has vanished are not merely absent
 
     def _locate(self, region: Region, context: IOContext) -> Iterator[tuple[Region, str, slice | None]]:
         """Each chunk's part of the region, its key, and its bytes there: None if a shard lacks it."""

@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Client
 
 from dcgemm.errors import ClusterError, WorkerUnavailableError
-from dcgemm.runtime.dask.internals import in_background, worker_states
+from dcgemm.runtime.dask.internals import in_background, scheduler_address, worker_states
 
 _SCHEDULER_PATIENCE = 20  # seconds
 _WORKER_PATIENCE = 10
@@ -19,7 +19,7 @@ _GLANCE = 0.25
 class WorkerHealth:
     def __init__(self, client: Client) -> None:
         self.client = client
-        self.scheduler = str(client.scheduler and client.scheduler.address)
+        self.scheduler = scheduler_address(client)
         self.readings: dict[str, dict[str, int]] = {}  # of the workspaces' meters, by token, as last heard
         self._signs_of_life: dict[str, tuple[float, float]] = {}  # the scheduler's time of the last, and ours
 

@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from dask.typing import Key
@@ -22,6 +22,23 @@ def in_task() -> bool:
 def holds_slot() -> bool:
     """Say whether this thread is one of a worker's pool, and has not seceded."""
     return bool(getattr(thread_state, "proceed", False))
+
+
+def block_type(array: Any) -> type:
+    """Give the type that a Dask array declares for its blocks."""
+    return type(array._meta)
+
+
+def wrapped_objects(array: Any) -> Iterator[Any]:
+    """Yield what `from_array` and `from_zarr` have put in a Dask array's graph, among other things."""
+    for name, layer in array.dask.layers.items():
+        inlined = [argument for argument, _ in getattr(layer, "indices", ())]
+        for item in (*(layer.values() if name.startswith("original-") else ()), *inlined):
+            yield getattr(item, "value", item)
+
+
+def scheduler_address(client: Client) -> str:
+    return str(client.scheduler and client.scheduler.address)
 
 
 def in_background(client: Client, call: Callable[[], Awaitable[Any]]) -> "concurrent.futures.Future[Any]":
