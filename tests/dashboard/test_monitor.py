@@ -21,6 +21,7 @@ import dcgemm
 from dcgemm.cli.main import main
 from dcgemm.dashboard.blocks import MOST_CELLS, State
 from dcgemm.dashboard.limit import find_limit
+from dcgemm.dashboard.logs import JobLog
 from dcgemm.dashboard.state import JobState
 from dcgemm.dashboard.timeline import BINS, Timeline
 from dcgemm.workflows import correlate
@@ -262,11 +263,12 @@ def test_a_million_blocks_and_hundreds_of_workers_take_little_room(tmp_path):
 
 def test_a_monitor_that_breaks_does_not_stop_the_job(job, out, report):
     with (
-        mock.patch.object(JobState, "apply", side_effect=RuntimeError("a bug")),
+        mock.patch.object(JobLog, "event", side_effect=RuntimeError("a bug")),
         mock.patch("dcgemm.dashboard.monitor.log") as log,
     ):
         job.check(job.gemm(out, report=report))
     log.exception.assert_called_once()
+    assert reported(report)["state"] == "finished"
 
 
 def test_a_report_that_fails_at_the_end_does_not_fail_the_job(job, out, tmp_path, logged):

@@ -1,6 +1,7 @@
 """Where a call runs: on the cluster that it names, on the current one, on its worker's, or on threads."""
 
 import asyncio
+import itertools
 import json
 import os
 import socket
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import dcgemm
+from dcgemm.runtime import threads
 from tests.clusters import holds_nothing, started, wait_until
 from tests.oracle import assert_product, raises, random, stored
 
@@ -96,6 +98,20 @@ def test_waiting_for_a_worker_ends_at_the_timeout(operands, tmp_path):
             dcgemm.gemm(*operands, tmp_path / "out.zarr", client=client, timeout=0.2)
         wait_until(lambda: not client.cluster.scheduler.tasks)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_job_fails_and_does_not_hang_if_no_thread_can_start(monkeypatch, allowed):
+    in_thread, calls = threads._in_thread, itertools.count()
+
+    def limited(function):
+        if next(calls) >= allowed:
+            raise RuntimeError("can't start new thread")
+        in_thread(function)
+
+    monkeypatch.setattr(threads, "_in_thread", limited)
+    with raises(RuntimeError, "can't start new thread"):
+        dcgemm.gemm(A, B, threads=2)
 
 
 UNGUARDED_SCRIPT = """

@@ -133,8 +133,9 @@ class ZarrSource:
                 asked = [(key, slice(0, 1)) for _, key, span in batch if span == ALL]
                 found = iter(self.location.fetch(asked, context))
                 for part, _, span in batch:
-                    yield part, (next(found) if span == ALL else span) is not None
-        self.check()  # the chunks of a store that has vanished are not merely absent
+                    if not (exists := (next(found) if span == ALL else span) is not None):
+                        self.check()  # the chunks of a store that has vanished are not merely absent
+                    yield part, exists
 
     def _locate(self, region: Region, context: IOContext) -> Iterator[tuple[Region, str, slice | None]]:
         """Each chunk's part of the region, its key, and its bytes there: None if a shard lacks it."""
