@@ -18,6 +18,7 @@ from dcgemm.io.storage.retry import without_credentials
 from dcgemm.runtime.cluster import Cluster
 from dcgemm.runtime.dask.cluster import DaskCluster
 from dcgemm.runtime.reporting.events import Connecting, Event, Listener, StepBegan
+from dcgemm.runtime.threads import in_thread
 
 _INTERVAL = 1.0  # seconds between updates
 _BRIEF = 1.0  # seconds: without a cluster, a shorter job pays for nothing but a list of its events
@@ -93,7 +94,7 @@ class Monitor:
         self._publisher = (
             SchedulerPublisher(cluster.health) if isinstance(cluster, DaskCluster) else OwnPublisher()
         )
-        threading.Thread(target=self._keep_publishing, name="dcgemm-monitor", daemon=True).start()
+        in_thread(self._keep_publishing)
 
     def _keep_publishing(self) -> None:
         delay = _BRIEF

@@ -154,7 +154,7 @@ class ThreadLink:
     def _dispatch(self) -> None:
         while node := self._next():
             try:
-                _in_thread(partial(self._work, [node]))
+                in_thread(partial(self._work, [node]))
             except RuntimeError as error:  # the system allows no more threads
                 self._running -= 1
                 self._notify(node.task.key, partial(_outcome, None, error))
@@ -191,7 +191,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _in_thread(function: Callable[[], None]) -> None:
+def in_thread(function: Callable[[], None]) -> None:
+    """Call a function in an idle thread, or in a new one if there is none."""
     try:
         inbox = _idle.pop()
     except IndexError:

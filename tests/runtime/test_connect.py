@@ -102,14 +102,14 @@ def test_waiting_for_a_worker_ends_at_the_timeout(operands, tmp_path):
 
 @pytest.mark.parametrize("allowed", [0, 1])
 def test_a_job_fails_and_does_not_hang_if_no_thread_can_start(monkeypatch, allowed):
-    in_thread, calls = threads._in_thread, itertools.count()
+    in_thread, calls = threads.in_thread, itertools.count()
 
     def limited(function):
         if next(calls) >= allowed:
             raise RuntimeError("can't start new thread")
         in_thread(function)
 
-    monkeypatch.setattr(threads, "_in_thread", limited)
+    monkeypatch.setattr(threads, "in_thread", limited)
     with raises(RuntimeError, "can't start new thread"):
         dcgemm.gemm(A, B, threads=2)
 

@@ -1,12 +1,13 @@
 """Measures where a worker's time goes. Its readings travel in receipts, and in Dask's own heartbeats."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import psutil
 
@@ -14,6 +15,7 @@ from dcgemm.io.storage.retry import retries
 
 _MEMORY_INTERVAL = 20_000_000  # nanoseconds between looks at the resident memory
 _MOVED = "bytes_read", "bytes_written"
+_process = cache(psutil.Process)
 
 
 @dataclass(eq=False)
@@ -47,7 +49,7 @@ class Meter:
 
     def __init__(self, arithmetic: str | None) -> None:
         """`arithmetic` is the stream that does not touch storage."""
-        self._arithmetic, self._process = arithmetic, psutil.Process()
+        self._arithmetic, self._process = arithmetic, _process(os.getpid())
         self._totals, self._taken, self._running = Counter[str](), Counter[str](), Counter[str]()
         self._tasks: set[_Task] = set()
         self._until = self._resident = self._looked = self._read_at = self._loading_since = 0
@@ -72,7 +74,8 @@ class Meter:
         task, retried = _Task(stream, counts, time.thread_time_ns(), _thread_clock()), retries.get()
         with self._lock:
             if not self._until:
-                self._until, self._resident = time.monotonic_ns(), resident
+                self._until = self._looked = time.monotonic_ns()
+                self._resident = resident
             self._catch_up()
             self._running[stream] += 1
             self._tasks.add(task)
