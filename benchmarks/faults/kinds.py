@@ -186,6 +186,7 @@ KINDS = [
         _convert,
         lambda source: _members(source),
         NEW,
+        memory="64MiB",  # since the file is read whole
     ),
     Kind(
         "sparse product",

@@ -22,6 +22,7 @@ def _in_ram(a: Any, b: Any) -> dict[str, Any]:
     if importlib.util.find_spec("torch"):
         import torch
 
+        torch.set_num_threads(CPU_COUNT)  # Dask has set the variables that would leave it one
         contenders["MKL"] = partial(torch.matmul, torch.from_numpy(a), torch.from_numpy(b))
     return contenders
 
