@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import fsspec
 import xxhash
+from dask.utils import parse_bytes
 
 from benchmarks.faults.kinds import KINDS, MEMBERS
 from benchmarks.faults.rig import HANG, Cluster, HangError, as_a_command, end, s3_server, send, spawn
@@ -178,7 +179,10 @@ def cut_power(run: Run) -> None:
 
 def change_budget(run: Run) -> None:
     end(run.client)
-    run.options["memory"], run.same_plan = run.random.choice(["24MiB", "32MiB", "64MiB"]), False
+    run.options["memory"], run.same_plan = (
+        run.random.choice([3, 4, 8]) * parse_bytes(run.trial.kind.memory) // 2,
+        False,
+    )
 
 
 def change_place(run: Run) -> None:

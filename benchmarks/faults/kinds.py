@@ -80,7 +80,15 @@ def _hemm(name: str, **operands: tuple[Shape, Shape]) -> Kind:
         below = np.tril(a, -1)
         return {"": _product(below + below.conj().T + np.diag(a.diagonal().real), b)}
 
-    return Kind(name, partial(_noise, **operands), dcgemm.hemm, exact, (*STORED, *UPDATES), verifiable=True)
+    return Kind(
+        name,
+        partial(_noise, **operands),
+        dcgemm.hemm,
+        exact,
+        (*STORED, *UPDATES),
+        verifiable=True,
+        memory="20MiB",
+    )
 
 
 def _powers(a: Any, b: Any) -> dict[str, Exact]:
@@ -168,6 +176,7 @@ KINDS = [
         partial(_noise, x=((400, 1000), (50, 1000))),
         partial(dcgemm.series, functions=["exp", "sin", [1, 0, 2]]),
         _series,
+        memory="32MiB",
     ),
     Kind(
         "transposition",
