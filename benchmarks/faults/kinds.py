@@ -229,6 +229,6 @@ KINDS = [
         NEW,
         verifiable=True,
         steps=True,
-        memory="20MiB",
+        memory="24MiB",
     ),
 ]
