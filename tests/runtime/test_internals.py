@@ -3,6 +3,7 @@
 import json
 from urllib.request import urlopen
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from tests.clusters import LOOPBACK, wait_until
 def client():
     settings = LOOPBACK | {"scheduler_kwargs": {"dashboard": True, "http_prefix": "/dask"}, "protocol": "tcp"}
     with (
+        # The worker is this process, which earlier tests may have grown past its limit.
+        dask.config.set({"distributed.worker.memory.pause": False}),
         LocalCluster(
             n_workers=1, threads_per_worker=3, memory_limit="1GiB", processes=False, **settings
         ) as cluster,
