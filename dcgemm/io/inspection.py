@@ -16,7 +16,7 @@ from dcgemm.io.formats.csr import is_sparse, open_group
 from dcgemm.io.opening import find_array, locate_input, open_path
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
-from dcgemm.io.zarr.metadata import array_from_document, codecs_of, stored_attributes, stored_unit
+from dcgemm.io.zarr.metadata import codecs_of, planned_array, stored_attributes, stored_unit
 from dcgemm.io.zarr.source import ZarrSource
 
 
@@ -35,7 +35,7 @@ def describe(path: str, options: Options) -> dict[str, Any]:
         planned = marker and marker.array
         sparse = not planned and is_sparse("the array", path, options)
         place = location.child("data") if sparse else location
-        array = array_from_document(planned) if planned else find_array("the array", place)
+        array = planned_array("the array", location, planned) if planned else find_array("the array", place)
         stored = ZarrSource.at("the array", array, location, options)
         codecs = codecs_of(stored.document)
         if array.shards:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 
 import dcgemm
+from dcgemm.cli.main import main
 from dcgemm.core.options import Options
 from dcgemm.core.region import whole
 from dcgemm.io.checkpoint.journal import Journal
@@ -124,6 +125,16 @@ def test_a_run_resumes_rightly_or_not_at_all_from_a_damaged_journal(unfinished, 
         job.check(job.gemm(out, threads=1))
     except dcgemm.DcgemmError:
         assert in_marker
+
+
+@pytest.mark.parametrize("array", [{}, {"zarr_format": 3}, {"zarr_format": 2, "shape": "wide"}])
+def test_a_marker_whose_array_is_damaged_is_refused_until_it_is_overwritten(unfinished, array):
+    job, out = restored(unfinished)
+    (out / MARKER).write_text(json.dumps(json.loads((out / MARKER).read_text()) | {"array": array}))
+    with pytest.raises(dcgemm.DcgemmError, match=r"its marker: the metadata .* cannot be read"):
+        job.gemm(out, threads=1)
+    assert main(["info", str(out)]) != 0
+    job.check(job.gemm(out, threads=1, overwrite=True))
 
 
 def dense(source):

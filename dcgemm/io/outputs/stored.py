@@ -25,7 +25,7 @@ from dcgemm.io.outputs.protocol import Contents, Leasing, Run
 from dcgemm.io.outputs.run import JournalledRun, remove_journals, tidy
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
-from dcgemm.io.zarr.metadata import Json, is_packed, metadata_document, stored_attributes
+from dcgemm.io.zarr.metadata import Json, is_packed, metadata_document, planned_array, stored_attributes
 from dcgemm.io.zarr.source import ZarrSource
 from dcgemm.io.zarr.units import UnitFormat
 
@@ -143,6 +143,11 @@ class StoredOutput(ABC):
 
     def _resumes(self, marker: Marker, contents: Contents) -> bool:
         cause = difference(marker.record, self._call(contents))
+        try:
+            if not cause:
+                planned_array("its marker", self.location, marker.array)
+        except InputValueError as error:
+            cause = str(error)
         if cause and not self.options.overwrite:
             raise self._in_the_way(f"an unfinished output that this call cannot resume: {cause}")
         return not cause

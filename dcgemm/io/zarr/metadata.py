@@ -161,6 +161,12 @@ def array_from_document(document: Json, chunks: Json | None = None) -> "zarr.Arr
     return zarr.Array.from_dict(StorePath(MemoryStore(chunks)), document)
 
 
+def planned_array(name: str, location: Location, document: Json) -> "zarr.Array[Any]":
+    """The array that an unfinished run's marker describes. Unlike our own documents, it may be damaged."""
+    with _parsing(name, location):
+        return array_from_document(document)
+
+
 def metadata_key(array: "zarr.Array[Any]") -> str:
     return "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
 
