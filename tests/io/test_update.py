@@ -120,7 +120,7 @@ def test_a_process_that_is_killed_gives_the_bits_of_an_undisturbed_update(tmp_pa
 
 def test_partial_sums_of_an_update_take_c_once(tmp_path, monkeypatch):
     monkeypatch.setattr("dcgemm.algorithms.product.plan.cost.MOST_STEPS", 2)
-    values, c = random((4, 6 * 4096)), 1e5 * random((4, 4), seed=1)
+    values, c = random((4, 24 * 4096)), 1e5 * random((4, 4), seed=1)
     a, out = stored(tmp_path / "a", values, chunks=(4, 4096), compressors=None), stored(tmp_path / "out", c)
     with cut_off(after=2):
         dcgemm.gemm(a, a, out, c=out, beta=1, op_b="C", memory="8MiB", threads=2)
