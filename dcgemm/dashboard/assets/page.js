@@ -110,7 +110,7 @@ function showDetail(job) {
     say("map-title", map.of === "tasks" ? "Tasks" : "Output blocks");
     say("map-scale", `${count(blocks)}${map.triangle ? " computed," : ""}${grouped}, coloured by worker`);
     say("map-note", map.triangle ? "Only one triangle is computed. Each of its blocks also fills the cell opposite." : "");
-    // Whatever it was computing when it was lost, it is no longer.
+    // A lost job sends no last event, so its blocks would show as computing for ever.
     const stop = (state) => (job.state === "lost" && state === COMPUTING ? WAITING : state);
     drawMap(byId("map"), { ...map, state: map.state.map(stop) });
     byId("map-legend").replaceChildren(...mapLegend(map));
