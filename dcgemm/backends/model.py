@@ -27,6 +27,7 @@ class KernelModel:
     depth_panel: int = 0  # K is packed in equal panels of at most this length; 0 for one panel
     scratch: int = 0  # bytes that a running pad needs beside its result
     finishing: int = 0  # likewise a combine on the CPU, to unpack its sums
+    sum_seconds: float = 0  # that each product spends on an element of its result, whatever its K
     longest: float = math.inf  # of a block's M, N and K, and the most matrices in one
 
     @property

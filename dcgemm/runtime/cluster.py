@@ -9,7 +9,7 @@ from dcgemm.core.arrays import Array
 from dcgemm.errors import ClusterError
 from dcgemm.io.source import Source
 from dcgemm.runtime.stage import Receipt, StageSpec, Submit
-from dcgemm.runtime.workers.info import WorkerInfo
+from dcgemm.runtime.workers.info import Inquiry, WorkerInfo
 from dcgemm.runtime.workers.workspace import Terms
 
 Outcome = Callable[[], Receipt | None]
@@ -41,7 +41,7 @@ class Cluster(Protocol):
         """The options with which another call would run on it."""
 
     def wait_for_workers(
-        self, sources: Sequence[Source], timeout: float, gpus: bool = False
+        self, sources: Sequence[Source], timeout: float, about: Inquiry = None
     ) -> list[WorkerInfo]:
         """Describe all workers that are in working order, and at least one. Each must see the sources."""
 
@@ -51,7 +51,7 @@ class Cluster(Protocol):
     def working(self) -> set[str]:
         """Give the addresses of the workers that are in working order."""
 
-    def describe(self, addresses: Set[str], gpus: bool) -> list[WorkerInfo]:
+    def describe(self, addresses: Set[str], about: Inquiry) -> list[WorkerInfo]:
         """Describe those of these workers that answer at once. The others may at the next call."""
 
     def reading(self, token: str) -> Mapping[str, int] | None:

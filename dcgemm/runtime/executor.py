@@ -149,7 +149,9 @@ class _Execution:
                 self._emit(events.Metered(window.address, window.heard))
         self._emit(events.Polled())
         if stage.has_work:
-            self._recruit(cluster.describe(working - self._windows.keys(), gpus=bool(stage.needs.space)))
+            self._recruit(
+                cluster.describe(working - self._windows.keys(), "gpu" if stage.needs.space else None)
+            )
         cluster.ask_for_workers(stage.needs.demand * stage.has_work)
         if self._windows:
             self._last_usable = time.monotonic()

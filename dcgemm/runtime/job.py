@@ -86,10 +86,10 @@ class Job:
         found = (leaf for operand in operands for leaf in leaves(operand.stored))
         stored = [leaf for leaf in found if not isinstance(leaf, DaskSource)]
         cluster, options = self.cluster, self.options
-        look_for_gpus = functools.cache(partial(cluster.wait_for_workers, (), options.timeout, gpus=True))
+        ask = functools.cache(partial(cluster.wait_for_workers, (), options.timeout))
         self.emit(events.Connecting(cluster))
         infos = cluster.wait_for_workers(stored, options.timeout)
-        workers = Workers(infos, options.memory, options.device_memory, look_for_gpus)
+        workers = Workers(infos, options.memory, options.device_memory, ask)
         self.emit(events.Connected(workers.resources.memory))
         return Executor(cluster, workers, options.timeout, self.emit)
 

@@ -26,7 +26,7 @@ from dcgemm.errors import ClusterError
 from dcgemm.io.source import Source
 from dcgemm.runtime.cluster import Notify
 from dcgemm.runtime.stage import Receipt, StageSpec, Submit, workspace_key
-from dcgemm.runtime.workers.info import THIS_PROCESS, WorkerInfo, describe_worker
+from dcgemm.runtime.workers.info import THIS_PROCESS, Inquiry, WorkerInfo, describe_worker
 from dcgemm.runtime.workers.workspace import Terms, close_workspaces, open_workspace, readings_on
 
 _MANY_CORES = 8
@@ -219,9 +219,9 @@ class ThreadCluster:
         return {"threads": self.slots}
 
     def wait_for_workers(
-        self, sources: Sequence[Source], timeout: float, gpus: bool = False
+        self, sources: Sequence[Source], timeout: float, about: Inquiry = None
     ) -> list[WorkerInfo]:
-        return [describe_worker(self.slots, gpus)]
+        return [describe_worker(self.slots, about)]
 
     def no_worker(self, timeout: float) -> ClusterError:
         return ClusterError(f"this process has not had the GPU memory that the plan needs for {timeout:g} s")
@@ -229,8 +229,8 @@ class ThreadCluster:
     def working(self) -> set[str]:
         return {THIS_PROCESS}
 
-    def describe(self, addresses: Set[str], gpus: bool) -> list[WorkerInfo]:
-        return [describe_worker(self.slots, gpus) for _ in addresses]
+    def describe(self, addresses: Set[str], about: Inquiry) -> list[WorkerInfo]:
+        return [describe_worker(self.slots, about) for _ in addresses]
 
     def reading(self, token: str) -> Mapping[str, int] | None:
         return readings_on(THIS_PROCESS).get(token)

@@ -36,7 +36,8 @@ from dcgemm.runtime.operation import Operation, Verification
 from dcgemm.runtime.reporting.events import Resumed
 from dcgemm.runtime.workers.info import WorkerInfo, Workers
 
-_WORTH_WAKING_A_GPU = 0.25  # seconds on the cores: the first job on a GPU waits a second or two for CUDA
+# Seconds on the cores. Waking a GPU takes a second or two, and measuring the cores a thirtieth.
+_WORTH_ASKING = 0.25
 _CLEAR_GAIN = 1.1
 _SERIES_IS_UNCHECKED = (
     "verify checks only what is linear in its operands, which a series is not. Leave it out"
@@ -57,16 +58,18 @@ class Multiplication(Operation[ProductPlan]):
 
     def plan(self, workers: Workers) -> ProductPlan:
         """Plan for the device that the options name, or for the faster by the cost model."""
-        device = self.options.device if workers.look_for_gpus else "cpu"
+        device = self.options.device if workers.ask else "cpu"
         if device == "cuda":
             return self._plan_on_gpus(workers.with_gpus())
         best = self._plan_on("cpu", workers.infos, workers.resources)
-        if device == "auto" and best.cost.seconds() > _WORTH_WAKING_A_GPU:
+        if best.cost.seconds() <= _WORTH_ASKING:
+            return best
+        if device == "auto":
             with contextlib.suppress(InputValueError):  # there is none, or a budget is too small for it
                 other = self._plan_on_gpus(workers.with_gpus())
                 if other.seconds * _CLEAR_GAIN < best.seconds:
                     return other
-        return best
+        return replace(best, speed=workers.speed())
 
     def compute(self, plan: ProductPlan, run: Run, executor: Executor) -> None:
         product, all_of_k = self.product, range(self.product.depth)

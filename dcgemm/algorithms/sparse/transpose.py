@@ -46,7 +46,7 @@ class CsrTransposition(SparseOperation[CsrPlan]):
     def plan(self, workers: Workers) -> CsrPlan:
         """`device="auto"` means the CPU: a GPU gains less than waking it and the two copies cost."""
         matrix, layout = self.matrix, partial(self.output.layout, self.contents)
-        on_gpus = workers.look_for_gpus and self.options.device == "cuda"
+        on_gpus = workers.ask and self.options.device == "cuda"
         resources = self._gpus(workers) if on_gpus else self.able(workers).resources
         return plan_csr_transposition(
             CsrProblem(matrix.layout, matrix.entries, matrix.index_type.itemsize, layout), resources

@@ -2,6 +2,7 @@
 
 import functools
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,29 @@ from dcgemm.core.arrays import Array, DType
 
 _CHAINS = 12  # enough to hide the latency of two ports
 _STEPS = 200_000  # about half a millisecond
+_KERNEL_SHARE = 0.87  # of the peak, that the product kernel reaches
 
 
 @functools.cache
 def core_peak(dtype: DType) -> float:
     """Measure the flops per second of this core, once in a process."""
     return burst(_STEPS, dtype) / min(timeit.repeat(lambda: burst(_STEPS, dtype), number=1, repeat=3))
+
+
+@functools.cache
+def relative_speed(slots: int) -> float:
+    """Measure so many threads against the kernels' nominal rate, once in a process.
+
+    They run together, since they may share cores and a power limit.
+    """
+    target, single, steps = host_target(), np.dtype(np.float32), 16 * _STEPS
+    burst(1, single)
+    with ThreadPoolExecutor(slots) as pool:
+        together = timeit.repeat(
+            lambda: [*pool.map(burst, [steps] * slots, [single] * slots)], number=1, repeat=4
+        )
+    # The nominal rate is two multiply-adds a cycle.
+    return _KERNEL_SHARE * _CHAINS * steps / min(together) / (2 * target.clock)
 
 
 def burst(steps: int, dtype: DType) -> int:

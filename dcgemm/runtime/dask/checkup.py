@@ -85,12 +85,12 @@ async def _examine(client: Client, address: str, trial: Trial | None, timeout: f
 
 def examine_threads(slots: int, trial: Trial | None) -> Checkup:
     """Examine this process, in which a job without a cluster runs."""
-    found = Checkup(address=THIS_PROCESS, version=__version__, **_figures(describe_worker(slots, gpus=True)))
+    found = Checkup(address=THIS_PROCESS, version=__version__, **_figures(describe_worker(slots, "gpu")))
     return replace(found, **asyncio.run(_access(Sealed.of(trial)))) if trial else found
 
 
 async def _resources(dask_worker: Worker) -> dict[str, Any]:
-    info = await describe(None, True, dask_worker)
+    info = await describe(None, "gpu", dask_worker)
     assert not isinstance(info, DcgemmError), "it has no sources to find fault with"
     return _figures(info)
 

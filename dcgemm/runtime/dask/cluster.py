@@ -19,7 +19,7 @@ from dcgemm.runtime.dask.internals import in_background
 from dcgemm.runtime.dask.link import DaskLink
 from dcgemm.runtime.dask.worker import LOCAL_SPECS, Sealed, close_on_worker, make_on_worker
 from dcgemm.runtime.stage import StageSpec
-from dcgemm.runtime.workers.info import WorkerInfo
+from dcgemm.runtime.workers.info import Inquiry, WorkerInfo
 from dcgemm.runtime.workers.workspace import Terms
 from dcgemm.version import __version__
 
@@ -32,7 +32,7 @@ _Asked = dict[str, "concurrent.futures.Future[dict[str, Any]]"]
 class DaskCluster:
     def __init__(self, client: Client) -> None:
         self.client, self.health, self._demand = client, WorkerHealth(client), Demand(client)
-        self._asked: dict[bool, _Asked] = {False: {}, True: {}}  # by whether about GPUs too
+        self._asked: dict[Inquiry, _Asked] = {None: {}, "gpu": {}}
 
     @property
     def interval(self) -> float:
@@ -43,7 +43,7 @@ class DaskCluster:
         return {"client": self.client}
 
     def wait_for_workers(
-        self, sources: Sequence[Source], timeout: float, gpus: bool = False
+        self, sources: Sequence[Source], timeout: float, about: Inquiry = None
     ) -> list[WorkerInfo]:
         stored = [source for source in sources if not source.layout.resident]
         sealed = Sealed.of(stored) if stored and not self.health.in_process else None
@@ -51,7 +51,7 @@ class DaskCluster:
         asked: _Asked = {}
         try:
             while True:
-                answers = self._ask(self.working() - found.keys(), asked, self.interval, sealed, gpus)
+                answers = self._ask(self.working() - found.keys(), asked, self.interval, sealed, about)
                 found |= {info.address: info for info in answers}
                 if found and not asked:
                     return sorted(found.values(), key=lambda info: (-info.slots, info.address))
@@ -74,8 +74,8 @@ class DaskCluster:
     def working(self) -> set[str]:
         return self.health.working()
 
-    def describe(self, addresses: Set[str], gpus: bool) -> list[WorkerInfo]:
-        return self._ask(addresses, self._asked[gpus], _GLANCE, None, gpus)
+    def describe(self, addresses: Set[str], about: Inquiry) -> list[WorkerInfo]:
+        return self._ask(addresses, self._asked[about], _GLANCE, None, about)
 
     def reading(self, token: str) -> Mapping[str, int] | None:
         return self.health.readings.get(token)
@@ -110,14 +110,14 @@ class DaskCluster:
         asked: _Asked,
         patience: float,
         sources: Sealed[list[Source]] | None,
-        gpus: bool,
+        about: Inquiry,
     ) -> list[WorkerInfo]:
         """Ask each worker apart, so that a frozen one holds up no other. `asked` keeps the unanswered."""
         for address in asked.keys() - addresses:
             del asked[address]
         for address in addresses - asked.keys():
             call = partial(
-                self.client.run, on_worker.describe, sources, gpus, workers=[address], on_error="return"
+                self.client.run, on_worker.describe, sources, about, workers=[address], on_error="return"
             )
             asked[address] = in_background(self.client, call)
         concurrent.futures.wait(asked.values(), patience)

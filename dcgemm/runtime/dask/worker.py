@@ -15,7 +15,7 @@ from dcgemm.io.source import Source
 from dcgemm.runtime.dask import profiler
 from dcgemm.runtime.dask.internals import add_to_heartbeats, slots_and_memory_limit
 from dcgemm.runtime.stage import StageSpec
-from dcgemm.runtime.workers.info import WorkerInfo, describe_worker
+from dcgemm.runtime.workers.info import Inquiry, WorkerInfo, describe_worker
 from dcgemm.runtime.workers.workspace import Terms, Workspace, close_workspaces, open_workspace, readings_on
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Sealed(Generic[T]):
 
 
 async def describe(
-    sources: Sealed[list[Source]] | None, gpus: bool, dask_worker: Worker
+    sources: Sealed[list[Source]] | None, about: Inquiry, dask_worker: Worker
 ) -> WorkerInfo | DcgemmError:
     """Check the sources and describe the worker. That runs in a thread, or the worker would fall silent."""
 
@@ -49,7 +49,7 @@ async def describe(
             for source in sources.open() if sources else ():
                 source.check()
         (slots, limit), running = slots_and_memory_limit(dask_worker), dask_worker.status == Status.running
-        return describe_worker(slots, gpus, dask_worker.address, dask_worker.id, limit, running)
+        return describe_worker(slots, about, dask_worker.address, dask_worker.id, limit, running)
 
     try:
         return await asyncio.to_thread(look)

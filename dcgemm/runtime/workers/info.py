@@ -6,11 +6,13 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
+from dcgemm.backends.cpu.peak import relative_speed
 from dcgemm.backends.cuda.gpu import Gpu, NoGpuError, find_gpu
 from dcgemm.backends.registry import Hardware, probe_hardware
 from dcgemm.core.resources import Resources, budget_within
@@ -22,6 +24,9 @@ from dcgemm.version import __version__
 
 THIS_PROCESS = "threads"
 """The address and the id of the worker that the caller's own threads make up."""
+
+Inquiry = Literal["gpu", "speed"] | None
+"""What a worker is asked about only where it matters, since it is slow to find out."""
 
 _PROCESS = uuid.uuid4().hex
 _GPU_SHARE = 0.75  # of all its memory, not of what is free, so that the same call gets the same plan
@@ -66,6 +71,7 @@ class WorkerInfo:
     hardware: Hardware
     gpu: GpuInfo | None = None  # if it was looked for, and there is one
     no_gpu: str = ""  # or why not
+    speed: float = 1  # of its slots over their nominal rate, if it was measured
 
     @property
     def local(self) -> bool:
@@ -105,7 +111,7 @@ class WorkerInfo:
 
 def describe_worker(
     slots: int,
-    gpus: bool = False,
+    about: Inquiry = None,
     address: str = THIS_PROCESS,
     worker_id: str = THIS_PROCESS,
     memory_limit: int = 0,
@@ -116,7 +122,7 @@ def describe_worker(
     gpu, no_gpu = None, ""
     try:
         # dask-cuda gives a worker one thread, whatever the machine has.
-        gpu = _describe_gpu(worker_id, slots if has_machine else CPU_COUNT) if gpus else None
+        gpu = _describe_gpu(worker_id, slots if has_machine else CPU_COUNT) if about == "gpu" else None
     except NoGpuError as error:
         no_gpu = str(error)
     return WorkerInfo(
@@ -133,6 +139,7 @@ def describe_worker(
         probe_hardware(gpu.kind if gpu else None),
         gpu,
         no_gpu,
+        relative_speed(slots) if about == "speed" else 1,
     )
 
 
@@ -149,7 +156,7 @@ class Workers:
     infos: Sequence[WorkerInfo]
     memory: int | None
     device_memory: int | None = None
-    look_for_gpus: Callable[[], Sequence[WorkerInfo]] | None = None  # None if the plan will not be run
+    ask: Callable[[Inquiry], Sequence[WorkerInfo]] | None = None  # None if the plan will not be run
 
     @property
     def remote(self) -> bool:
@@ -176,12 +183,17 @@ class Workers:
 
     def with_gpus(self) -> "Workers":
         """Ask them again, now about their GPUs too."""
-        return replace(self, infos=self.look_for_gpus()) if self.look_for_gpus else self
+        return replace(self, infos=self.ask("gpu")) if self.ask else self
+
+    def speed(self) -> float:
+        """Measure their slots against the nominal rate."""
+        infos = self.ask("speed") if self.ask else self.infos
+        return sum(info.speed * info.slots for info in infos) / sum(info.slots for info in infos)
 
     def able_to_use(self, resident: bool) -> "Workers":
         """Give the caller's own threads instead, if the work needs its memory and these do not share it."""
         if resident and self.remote:
-            return replace(self, infos=[describe_worker(CPU_COUNT)], look_for_gpus=None)
+            return replace(self, infos=[describe_worker(CPU_COUNT)], ask=None)
         return self
 
     def given(self, memory: int) -> "Workers":
@@ -190,7 +202,7 @@ class Workers:
         def unlimited(infos: Sequence[WorkerInfo]) -> list[WorkerInfo]:
             return [replace(info, memory_limit=0) for info in infos]
 
-        look = self.look_for_gpus
+        ask = self.ask
         return Workers(
-            unlimited(self.infos), memory, self.device_memory, look and (lambda: unlimited(look()))
+            unlimited(self.infos), memory, self.device_memory, ask and (lambda about: unlimited(ask(about)))
         )

@@ -1,7 +1,8 @@
 """The cost model: how many tasks a tiling takes, and how long. See docs/planning.md.
 
 All in closed form, so that the time to plan does not depend on the size of the problem.
-The rates are nominal, never measured: the same call must give the same plan, and so the same bits.
+The rates are nominal: the same call must give the same plan, and so the same bits. Only the estimate of the
+chosen plan's time is fitted to the machine.
 """
 
 import math
@@ -48,6 +49,12 @@ class Cost:
     tail: float = 0  # the uneven end of the last wave
     ramp: float = 0  # to fill and drain the pipeline
     serial: float = 0  # to schedule all the tasks
+    arithmetic: float = 0  # the part of `work` that the cores' speed decides
+
+    def at_speed(self, speed: float) -> "Cost":
+        """Give the cost on cores that are so many times as fast as the nominal ones."""
+        factor = 1 + self.arithmetic * (1 / speed - 1) / (self.work or 1)
+        return replace(self, work=factor * self.work, steady=factor * self.steady, tail=factor * self.tail)
 
     def seconds(self, imbalance: float | None = None) -> float:
         """`imbalance` is the last worker's time over the mean, if it is known better than `tail` guesses."""
@@ -135,7 +142,9 @@ def cost(
 
     read, steady = round(pads.nbytes + addend.nbytes), step * load.all_steps / workers
     counts = round(load.tasks), read, round(results.nbytes)
-    return Cost(longest, shares, blocks, *counts, work, steady, tail, ramp, load.tasks * overheads.serial)
+    arithmetic = 0 if isinstance(kernel, DeviceModel) else _product_seconds(problem, kernel, tiling)
+    seconds = work, steady, tail, ramp, load.tasks * overheads.serial, arithmetic
+    return Cost(longest, shares, blocks, *counts, *seconds)
 
 
 @dataclass(frozen=True)
@@ -245,8 +254,6 @@ def _product_seconds(problem: Problem, kernel: KernelModel, tiling: Tiling) -> f
     fetched = (m * across + n * down) * problem.depth * kernel.packed_itemsize
     fetched += 2 * m * n * ceil_div(problem.depth, tiling.depth) * kernel.itemsize
     arithmetic = problem.step_flops * m * n * problem.depth / kernel.flop_rate
-    return (
-        batch
-        * problem.structure.arithmetic_share(max(kernel.tile), n)
-        * (arithmetic + fetched / _STREAM_RATE)
-    )
+    summing = m * n * ceil_div(problem.depth, tiling.depth) * kernel.sum_seconds
+    share = problem.structure.arithmetic_share(max(kernel.tile), n)
+    return batch * share * (arithmetic + summing + fetched / _STREAM_RATE)

@@ -49,6 +49,7 @@ class ProductPlan(Plan):
     strip: int  # the columns of a patch that are computed together
     chains: int  # the partial sums of such a strip
     hardware: Requirement | None = field(default=None, kw_only=True)
+    speed: float = field(default=1, kw_only=True)  # of the workers' cores over the nominal one
 
     @property
     def kernel(self) -> KernelModel:
@@ -141,9 +142,10 @@ class ProductPlan(Plan):
     @property
     def seconds(self) -> float:
         """Simulated: the assignment, played out at the cost model's pace."""
-        if self.cost.shares > _MOST_SIMULATED:
-            return self.cost.seconds()
-        return self.cost.seconds(max((turn.stop for turn in self.assignments()), default=0))
+        fitted = self.cost.at_speed(self.speed)
+        if fitted.shares > _MOST_SIMULATED:
+            return fitted.seconds()
+        return fitted.seconds(max((turn.stop for turn in self.assignments()), default=0))
 
     def to_dict(self) -> dict[str, Any]:
         *batch, m, n = self.problem.shape
@@ -174,7 +176,9 @@ class ProductPlan(Plan):
             "bytes_read": self.cost.bytes_read,
             "bytes_read_bound": least_read(self.problem, self.resources.buffer_memory),
             "bytes_written": self.cost.bytes_written,
-            "occupancy": min(1.0, self.cost.work / (self.slots * seconds)) if seconds else 0.0,
+            "occupancy": min(1.0, self.cost.at_speed(self.speed).work / (self.slots * seconds))
+            if seconds
+            else 0.0,
             "seconds": seconds,
         }
 
@@ -184,7 +188,7 @@ class ProductPlan(Plan):
         split = f", K split {d['splits']} ways" if d["splits"] > 1 else ""
         bound = d["bytes_read_bound"]
         excess = f", {d['bytes_read'] / bound:.2f}× the lower bound of {format_bytes(bound)}" if bound else ""
-        rate = f"{self.kernel.flop_rate / 1e9:.0f} GFLOP/s"
+        rate = f"{self.speed * self.kernel.flop_rate / 1e9:.0f} GFLOP/s"
         return {
             "product": f"{by(*self.problem.shape, d['k'])} ({axes}), {d['dtype']}",
             "kernel": f"{d['kernel']}, tiles of {by(*d['tile'])}",
