@@ -13,6 +13,7 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 def main() -> None:
     from benchmarks.faults import campaign
     from benchmarks.gpu import products as gpu
+    from benchmarks.gpu import residues as gpu_residues
     from benchmarks.gpu import savings as gpu_savings
     from benchmarks.harness import Bench, describe_machine
     from benchmarks.jobs import (
@@ -20,6 +21,7 @@ def main() -> None:
         cores,
         hermitian,
         instruments,
+        integers,
         memory,
         monitoring,
         processes,
@@ -30,6 +32,7 @@ def main() -> None:
         workflows,
     )
     from benchmarks.kernels import hermitian as hermitian_kernels
+    from benchmarks.kernels import integers as integer_kernels
     from benchmarks.kernels import methods, series
     from benchmarks.kernels import products as kernels
 
@@ -45,6 +48,9 @@ def main() -> None:
         "planning": processes.planning,
         "cores": cores.many_cores,
         "scaling": clusters.scaling,
+        "int8-kernel": integer_kernels.samples,
+        "residues": integers.residues,
+        "antennas": integers.on_cores,
         "3m": methods.study,
         "3m-zarr": stores.three_products,
         "herk-kernel": hermitian_kernels.herk,
@@ -71,6 +77,8 @@ def main() -> None:
         "gpu-shapes": gpu.shapes,
         "gpu-series": series.on_a_gpu,
         "gpu-zarr": gpu.stored,
+        "gpu-residues": gpu_residues.squares,
+        "gpu-antennas": integers.on_a_gpu,
         "gpu-3m": gpu_savings.three_products,
         "gpu-herk": gpu_savings.herk,
         "gpu-hemv": gpu_savings.hemv,

@@ -197,7 +197,9 @@ def stored(bench: Bench) -> None:
     case = STORED.shrunk(bench.shrink)
     operands = bench.stored(case)
     budgets = {"dcgemm": None, 'dcgemm, `device_memory="8GiB"`': (8 << 30) // bench.shrink}
-    call = partial(dcgemm.gemm, operands.a, operands.b, operands.out, device="cuda", progress=False)
+    call = partial(
+        dcgemm.gemm, operands.a, operands.b, operands.out, device="cuda", method="4m", progress=False
+    )
 
     def fresh(run: Callable[[], Any]) -> Any:
         cupy.get_default_memory_pool().free_all_blocks()
@@ -216,6 +218,8 @@ def stored(bench: Bench) -> None:
         row(name, watch.peak / 2**30, *(f"{share:.0%}" for share in shares))
 
     contenders = {name: partial(call, device_memory=budget) for name, budget in budgets.items()}
+    dcgemm.gemm(*[np.ones((512, 512), case.dtype)] * 2, device="cuda", method="residues")  # compiles
+    contenders['dcgemm, `method="auto"`'] = partial(call, method="auto")
     contenders[peer := "dask.array with CuPy blocks"] = partial(dask_with_cupy, operands)
     seconds = bench.race(
         {name: partial(fresh, run) for name, run in contenders.items()},

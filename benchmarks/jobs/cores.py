@@ -16,7 +16,7 @@ from benchmarks.jobs.clusters import processes
 from benchmarks.jobs.stores import Ours
 
 
-def _in_ram(a: Any, b: Any) -> dict[str, Any]:
+def in_ram(a: Any, b: Any) -> dict[str, Any]:
     """OpenBLAS, and MKL through PyTorch if that is installed."""
     contenders = {"OpenBLAS": partial(np.matmul, a, b)}
     if importlib.util.find_spec("torch"):
@@ -35,7 +35,7 @@ def many_cores(bench: Bench) -> None:
         for case in bench.cases(MANY_CORES):
             operands, blocks = bench.stored(case), [n // bench.shrink for n in (1024, 2048)]
             groups = [
-                _in_ram(*(zarr.open_array(path, mode="r")[...] for path in (operands.a, operands.b))),
+                in_ram(*(zarr.open_array(path, mode="r")[...] for path in (operands.a, operands.b))),
                 {f"pool {n}": partial(peers.thread_pool, operands, n) for n in blocks},
                 {f"dask {n}": partial(peers.dask_array, operands, n) for n in blocks},
                 {f"{workers} processes": Ours(operands, client=client)},

@@ -22,7 +22,13 @@ def herk(bench: Bench) -> None:
     heading("seconds", "dask.array", "gemm", "herk", "× dask.array", "× gemm", "read ÷ A", "floor", "÷ floor")
     for case in bench.cases(HERMITIAN):
         operands = bench.stored(case)
-        options = {"out": operands.out, "memory": case.memory, "progress": False, "device": "cpu"}
+        options = {
+            "out": operands.out,
+            "memory": case.memory,
+            "progress": False,
+            "device": "cpu",
+            "method": "4m",
+        }
         contenders = {
             "dask": partial(peers.dask_array, operands),
             "gemm": partial(dcgemm.gemm, operands.a, operands.a, op_b="C", **options),

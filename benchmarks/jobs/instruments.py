@@ -121,18 +121,23 @@ def _race(
 def _voltages(bench: Bench) -> tuple[Any, int]:
     """(time, antenna, channel, 2), and the samples in an integration."""
     length, chunk, side = (max(n // bench.shrink, 1) for n in (4096, TIME_CHUNK, 64))
-    shape = (side * length, side, side, 2)
-    array = zarr.create_array(
-        bench.folder / "a", shape=shape, chunks=(chunk, *shape[1:]), dtype="i1", compressors=None
-    )
+    return stored_voltages(bench, (side * length, side, side), chunk), length
+
+
+def stored_voltages(bench: Bench, shape: tuple[int, ...], chunk: int) -> Any:
+    """Store noise as int8 pairs, in whole uncompressed chunks along the first axis."""
+    sizes = {"shape": (*shape, 2), "chunks": (chunk, *shape[1:], 2)}
+    array = zarr.create_array(bench.folder / "a", dtype="i1", compressors=None, overwrite=True, **sizes)
 
     def write(start: int) -> None:
-        array[start : start + chunk] = np.random.default_rng(start).integers(-128, 128, array.chunks, np.int8)
+        file = bench.folder.joinpath("a", "c", str(start // chunk), *"0" * len(shape))
+        file.parent.mkdir(parents=True)
+        np.random.default_rng(start).integers(-128, 128, array.chunks, np.int8).tofile(file)
 
     with ThreadPoolExecutor(CPU_COUNT) as pool:
         list(pool.map(write, range(0, shape[0], chunk)))
     os.sync()
-    return array, length
+    return array
 
 
 def _complex(voltages: Any, length: int, channels: int = -1) -> Any:

@@ -18,8 +18,6 @@ from benchmarks.cases import FIVE, SHAPES, SQUARE, SWEEP
 from benchmarks.harness import Bench, Operands, heading, noise, row
 from benchmarks.kernels.products import Stages
 from benchmarks.peak import fma_peak
-from dcgemm.backends.cpu.backend import CpuBackend
-from dcgemm.backends.cpu.target import host_target
 from dcgemm.io.checkpoint.lease import Lease
 from dcgemm.io.zarr import sink as zarr_sink
 
@@ -36,11 +34,9 @@ class Ours:
             "memory": case.memory,
             "progress": False,
             "device": "cpu",
+            "method": "4m",
         } | options
-        sizes = math.prod(case.a[:-2]), case.a[-2], case.b[-1], case.a[-1]
-        backend = CpuBackend.for_shape(
-            np.dtype(case.dtype), host_target(), *sizes, options.get("method", "4m")
-        )
+        backend = dcgemm.gemm(out=operands.out, dry_run=True, **self.arguments).plan.backend
         backend.prepare()
         if client := options.get("client"):
             client.run(backend.prepare)

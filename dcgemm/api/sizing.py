@@ -23,7 +23,7 @@ from dcgemm.io.zarr.scratch import describe_scratch, scratch_location
 def plan_sizes(
     shape: Shape, depth: int, dtype: DType, chunk: int, resources: Resources, flop_rate: float | None
 ) -> ProductPlan:
-    """Plan for uncompressed operands in a file system, in chunks of about chunk² elements.
+    """Plan 4M for uncompressed operands in a file system, in chunks of about chunk² elements.
 
     The workers' cores are like ours. Resources that have device memory have an H100 in each worker.
     """
@@ -38,7 +38,8 @@ def plan_sizes(
 
     problem = Problem(dtype, shape, depth, operand(m), operand(n), Scale())
     device, gpu = ("cuda", H100) if resources.device_memory else ("cpu", None)
-    backend, _ = next(offers(Request(dtype, shape, depth, (dtype, dtype)), device, [probe_hardware(gpu)]))
+    request = Request(dtype, shape, depth, (dtype, dtype), method="4m")
+    backend, _ = next(offers(request, device, [probe_hardware(gpu)]))
     if flop_rate and isinstance(backend, CpuBackend):
         clock = backend.target.clock * flop_rate / backend.model.flop_rate
         backend = replace(backend, target=replace(backend.target, clock=clock))

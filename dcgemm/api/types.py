@@ -46,7 +46,7 @@ class JobOptions(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"] | None
     device_memory: int | str | None
     precision: Literal["full", "fast"] | None
-    method: Literal["4m", "3m"] | None
+    method: Literal["auto", "4m", "3m", "residues"] | None
     compressors: Any
     attrs: Mapping[str, Any] | None
     overwrite: bool | None

@@ -68,6 +68,11 @@ class DeviceModel(KernelModel, ABC):
 
     link_rate: float  # bytes per second, each way
 
+    @property
+    def sent_itemsize(self) -> int:
+        """The bytes in which an element of a factor crosses the link."""
+        return self.itemsize
+
     @abstractmethod
     def pad_seconds(self, elements: float, pads: float) -> float:
         """Of the device, once the elements of these pads have arrived."""

@@ -30,12 +30,23 @@ class Request:
     shape: Shape  # (*batch, M, N)
     depth: int
     given: tuple[DType, ...] = ()  # the types in which A and B reach the pads
-    method: str = "4m"
-    fast: bool = False  # factors may be rounded to half precision
+    method: str = "auto"
+    fast: bool = False  # factors may be rounded to half precision, and residues need no guard
     bulky: bool = False  # pads of whole chunks would be large, so they should stay as narrow as they can
     reduction: Reduction | None = None  # the back end must be a `Reducer`
     expansions: Expansions | None = None  # the product is a series
     triangle: Triangle | None = None  # the back end must be a `Hemv`
+    exact: bool = False  # the factors are integers of at most 8 bits, and their sums should not be rounded
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for no more than a `Backend` does."""
+        return not (self.reduction or self.expansions or self.triangle)
+
+    @property
+    def wants_integers(self) -> bool:
+        """Whether a back end on integer units must be taken if there is one, whatever it costs."""
+        return self.method == "residues" or (self.exact and self.method != "3m")
 
 
 @dataclass(frozen=True)
@@ -61,3 +72,4 @@ class Provider:
     offer: Callable[[Request, Any], Backend[Any, Any] | None]  # for a request on such hardware
     accuracy: Callable[[Request], Accuracy] = lambda _: Accuracy()
     can_run: Callable[[Any, Any], bool] = lambda found, planned: True  # a back end chosen for other hardware
+    insists: Callable[[Request], bool] = lambda _: False  # that what it offers be taken, whatever it costs

@@ -4,14 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dcgemm.backends.cpu.int8.provider import CPU_INT8
 from dcgemm.backends.cpu.provider import CPU
 from dcgemm.backends.cuda.gpu import Gpu
+from dcgemm.backends.cuda.int8.provider import CUDA_INT8
 from dcgemm.backends.cuda.provider import CUDA
 from dcgemm.backends.protocol import Backend
 from dcgemm.backends.provider import Accuracy, Request
 from dcgemm.backends.series.backend import SERIES
 
-PROVIDERS = {provider.name: provider for provider in (CPU, SERIES, CUDA)}
+PROVIDERS = {provider.name: provider for provider in (CPU, CPU_INT8, SERIES, CUDA, CUDA_INT8)}
 
 Hardware = Mapping[str, Any]
 """What each provider that can run on a worker has found there, by the provider's name."""
@@ -38,11 +40,13 @@ def offers(
     request: Request, device: str, workers: Sequence[Hardware]
 ) -> Iterator[tuple[Backend[Any, Any], Requirement]]:
     """Yield each back end that all these workers can run for a request. The planner takes the quickest."""
-    for name, provider in PROVIDERS.items():
+    for name, provider in sorted(PROVIDERS.items(), key=lambda item: not item[1].insists(request)):
         if provider.device == device and all(name in hardware for hardware in workers):
             weakest = min(hardware[name] for hardware in workers)
             if backend := provider.offer(request, weakest):
                 yield backend, Requirement(name, weakest)
+                if provider.insists(request):
+                    return
 
 
 def loosest_accuracy(request: Request, device: str) -> Accuracy:

@@ -6,6 +6,7 @@ from dcgemm.core.arrays import Array, DType, Reused
 
 # The field's name says which part is in the high four bits, and which code stands for zero.
 _NIBBLES = {f"{order}{offset}": (order == "ri", offset) for order in ("ri", "ir") for offset in (0, 8)}
+_EXACT_IN_SINGLE = 2**24 // 2**16  # terms, of which none is greater than 255²
 _BYTE_PAIR = np.dtype([("re", np.int8), ("im", np.int8)])
 
 
@@ -34,6 +35,16 @@ def numeric_type(dtype: DType) -> DType:
 
 def holds_integers(dtype: DType) -> bool:
     return (dtype[0] if dtype.names else dtype).kind in "biu"
+
+
+def holds_bytes(dtype: DType) -> bool:
+    """Say whether its numbers, or their parts, are integers of at most 8 bits."""
+    return holds_integers(dtype) and (dtype[0] if dtype.names else dtype).itemsize == 1
+
+
+def exact_type(dtype: DType, depth: int) -> DType:
+    """Widen a floating type, unless it holds every sum of so many products of 8-bit samples."""
+    return dtype if depth <= _EXACT_IN_SINGLE else np.result_type(dtype, np.float64)
 
 
 def narrowest(dtype: DType, arithmetic: DType) -> DType:

@@ -12,6 +12,7 @@ from dcgemm.io.labels import AxisLabel, Labels, view_labels
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView, leaves
 from dcgemm.io.views.elementwise import unexpanded
+from dcgemm.io.views.masked import narrowed
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,9 @@ class Operand:
     def for_pads(self) -> tuple[Source, bool]:
         """With samples as they are stored, and whether to conjugate it."""
         samples, conjugate = unexpanded(self.stored)
-        return (
-            (self.view, self.conjugate)
-            if self.view
-            else (AxesView(samples, self.axes), conjugate != self.conjugate)
-        )
+        if self.view:
+            return self.view, self.conjugate
+        return AxesView(narrowed(samples), self.axes), conjugate != self.conjugate
 
     @property
     def shape(self) -> Shape:

@@ -39,6 +39,7 @@ def memory_layout(shape: Shape, dtype: DType) -> Layout:
 @dataclass(frozen=True)
 class ArraySink:
     values: Array
+    sum_type: DType | None = None  # of partial sums, if it is wider than the values'
     partials: dict[tuple[Region, range], Array] = field(default_factory=dict)
 
     @property
@@ -53,7 +54,7 @@ class ArraySink:
             yield region, (target := self.values[index(region)])
             context.counts["bytes_written"] += target.nbytes
         else:
-            yield region, (target := context.allocate(shape_of(region), self.values.dtype))
+            yield region, (target := context.allocate(shape_of(region), self.sum_type or self.values.dtype))
             self.partials[region, partial] = target
 
     def read_partial(self, unit: Region, partial: range, context: IOContext) -> Array:

@@ -71,6 +71,11 @@ class Plan(ABC):
         return "K"
 
     @property
+    def kernel_name(self) -> str | None:
+        """What does the arithmetic of a dense product."""
+        return None
+
+    @property
     @abstractmethod
     def amount(self) -> tuple[int, str]:
         """The total in which its tasks count their progress, and the unit of that."""

@@ -1,5 +1,6 @@
 """The kernel protocol: one contract, which every back end keeps."""
 
+import functools
 import itertools
 import math
 import os
@@ -15,6 +16,7 @@ import pytest
 
 from dcgemm.backends.cpu.backend import CpuBackend
 from dcgemm.backends.cpu.fused import FusedBackend
+from dcgemm.backends.cpu.int8.units import PLAIN
 from dcgemm.backends.cpu.target import AVX2, AVX512, NEON, SSE2, host_target
 from dcgemm.backends.cpu.tile import Tile, choose_tile, planes_of, standard_tile
 from dcgemm.backends.cuda.routes import Route
@@ -22,6 +24,7 @@ from dcgemm.backends.model import Side
 from dcgemm.backends.protocol import Cancellation
 from dcgemm.backends.reference import ReferenceBackend
 from dcgemm.core.region import cells, index, shape_of, whole
+from tests.backends.int8 import OfSamples, cuda_exact, cuda_residues, exact, residues
 from tests.gpus import cuda
 from tests.oracle import TYPES, assert_product, random
 
@@ -51,7 +54,14 @@ BACKENDS = {
 for name in ("avx2-complex64", "transposed-float64", "3m-transposed-complex128"):
     early = BACKENDS[name]
     BACKENDS[f"late-{name}"] = FusedBackend.like(early, [early.dtype] * 2, depth=1)
-
+BACKENDS |= {
+    "residues-plain-complex64": residues("complex64", PLAIN),
+    "residues-complex128": residues("complex128"),
+    "residues-float32": residues("float32"),
+    "int8-plain-complex64": OfSamples(exact("complex64", PLAIN)),
+    "int8-complex128": OfSamples(exact("complex128")),
+    "int8-float64": OfSamples(exact("float64")),
+}
 
 ON_A_GPU = {
     **{f"cuda-cublas-{dtype}": (dtype, Route.CUBLAS) for dtype in TYPES},
@@ -60,10 +70,16 @@ ON_A_GPU = {
     "cuda-split-3m": ("complex64", Route.SPLIT_3M),
     **{f"cuda-cublas-3m-{dtype}": (dtype, Route.CUBLAS_3M) for dtype in TYPES[2:]},
 }
+ON_INT8_TENSOR_CORES = {
+    **{f"cuda-residues-{dtype}": functools.partial(cuda_residues, dtype) for dtype in TYPES},
+    **{f"cuda-int8-{dtype}": lambda dtype=dtype: OfSamples(cuda_exact(dtype)) for dtype in TYPES[1::2]},
+}
 
 
-@pytest.fixture(params=[*BACKENDS, *ON_A_GPU])
+@pytest.fixture(params=[*BACKENDS, *ON_A_GPU, *ON_INT8_TENSOR_CORES])
 def backend(request):
+    if request.param in ON_INT8_TENSOR_CORES:
+        return ON_INT8_TENSOR_CORES[request.param]()
     return BACKENDS.get(request.param) or cuda(*ON_A_GPU[request.param], eager=True)
 
 
@@ -113,6 +129,8 @@ def operands(backend, a_shape, b_shape, coarse=False):
     Some routes need them: cuBLAS orders its sums by a block's shape, and the fast one keeps 11 bits.
     """
     values = random(a_shape, backend.dtype, seed=1), random(b_shape, backend.dtype, seed=2)
+    if isinstance(backend, OfSamples):
+        return [np.round(4 * x) for x in values]
     coarse |= getattr(backend, "route", None) in (Route.CUBLAS, Route.CUBLAS_3M, Route.FAST)
     return [np.round(16 * x) / 16 if coarse else x for x in values]
 
@@ -278,6 +296,8 @@ def test_sizes_are_those_that_the_planner_is_told(backend, batch, m, n, k):
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_and_infinity_reach_only_the_elements_that_depend_on_them(backend, poison):
+    if isinstance(backend, OfSamples):
+        pytest.skip("samples are finite")
     a, b = operands(backend, (2, 13, 259), (2, 35, 259), coarse=True)
     clean, dependent = product(backend, a, b), np.zeros((2, 13, 35), bool)
     a[0, 12, 258] = b[1, 3, 0] = poison

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 import numba
+from llvmlite import ir
 
 from dcgemm.backends.cpu import internals
 from tests.io.test_internals import PACKAGE, modules_with
@@ -29,6 +30,13 @@ def test_the_code_generation_helpers_that_the_kernels_use_exist():
 def test_llvm_takes_the_code_target():
     triple, cpu, features = internals.code_target()
     assert llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features).triple == triple
+
+
+def test_a_function_takes_a_preferred_vector_width():
+    function = ir.Function(module := ir.Module(), ir.FunctionType(ir.VoidType(), []), "f")
+    ir.IRBuilder(function.append_basic_block()).ret_void()
+    internals.prefer_vector_width(function, 512)
+    assert '"prefer-vector-width"="512"' in str(llvm.parse_assembly(str(module)))
 
 
 def test_caching_can_be_enabled_after_the_decorator():

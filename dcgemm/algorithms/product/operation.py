@@ -24,7 +24,7 @@ from dcgemm.core.layout import Layout
 from dcgemm.core.options import Options
 from dcgemm.core.region import Shape
 from dcgemm.core.resources import Resources
-from dcgemm.errors import InputValueError
+from dcgemm.errors import InputValueError, OverBudgetError
 from dcgemm.io.labels import MATRIX_AXES, coordinates, name_axes
 from dcgemm.io.outputs.destination import in_place, refuse_overlap
 from dcgemm.io.outputs.protocol import Contents, Output, Run
@@ -91,6 +91,7 @@ class Multiplication(Operation[ProductPlan]):
             product.alpha,
             product.beta,
             product.structure,
+            product.sum_type,
         )
         executor.run(
             ProductStage(plan, spec, remainder, HemvBuilder if isinstance(plan, HemvPlan) else ProductBuilder)
@@ -120,8 +121,15 @@ class Multiplication(Operation[ProductPlan]):
                     problem, triangle, self._out, cast(Hemv[Any, Any], backend), resources, held
                 ):
                     plans.append(replace(one_pass, hardware=needed))
+        refusals = []
         for backend, needed in () if plans else offers(request, device, hardware):
-            plans.append(replace(plan_product(problem, self._out, backend, resources, held), hardware=needed))
+            try:
+                plan = plan_product(problem, self._out, backend, resources, held)
+                plans.append(replace(plan, hardware=needed))
+            except OverBudgetError as error:  # another back end may need less
+                refusals.append(error)
+        if not plans:
+            raise min(refusals, key=lambda error: error.least)
         best = min(plans, key=lambda plan: plan.cost.seconds())
         return replace(best, chunks=product.stored(best.chunks))
 
@@ -144,7 +152,15 @@ def contents_of(product: Product, output: Output, options: Options) -> Contents:
     dims = name_axes(labels, [output.axis_prefix + name for name in product.stored(unnamed)], options.dims)
     shape, dtype = product.epilogue.result(product.shape, product.dtype)
     found = coordinates(labels, dims)
-    return Contents(product.stored(shape), dtype, dims, found, depth=product.depth, units=product.units)
+    return Contents(
+        product.stored(shape),
+        dtype,
+        dims,
+        found,
+        depth=product.depth,
+        units=product.units,
+        sum_type=product.sum_type,
+    )
 
 
 def _warn_of_rereading(plan: ProductPlan) -> None:

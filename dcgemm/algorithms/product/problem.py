@@ -24,6 +24,7 @@ class Problem:
     structure: Structure = field(default_factory=Structure)
     terms: int = 1  # that each step of K stands for
     names: tuple[str, str] = "a", "b"  # of A and B, in the call
+    sum_type: DType | None = None  # in which its sums are added, if that is wider than `dtype`
 
     @property
     def step_flops(self) -> int:

@@ -32,13 +32,14 @@ class Outbox:
 
     layout: Layout
     dtype: DType
+    sum_type: DType | None
     parcels: list[tuple[Region, Partial, Array]] = field(default_factory=list)
 
     def check(self) -> None:
         """There is nothing to see from here."""
 
     def filling(self, region: Region, partial: Partial, context: IOContext) -> Iterator[Piece]:
-        yield region, (values := np.empty(shape_of(region), self.dtype))
+        yield region, (values := np.empty(shape_of(region), (partial and self.sum_type) or self.dtype))
         self.parcels.append((region, partial, values))
 
     def read_partial(self, unit: Region, partial: range, context: IOContext) -> Array:
@@ -65,13 +66,16 @@ class ProductSpec:
     alpha: complex = 1
     beta: complex = 0
     structure: Structure = field(default_factory=Structure)
+    sum_type: DType | None = None  # in which its sums are added, if that is wider than `dtype`
 
     def portable(self) -> "ProductSpec":
         return replace(
             self,
             factors=tuple(factor.portable() for factor in self.factors),
             addend=self.addend and self.addend.portable(),
-            sink=Outbox(self.sink.layout, self.dtype) if self.sink.layout.resident else self.sink,
+            sink=Outbox(self.sink.layout, self.dtype, self.sum_type)
+            if self.sink.layout.resident
+            else self.sink,
         )
 
     def sink_for_task(self) -> Sink:

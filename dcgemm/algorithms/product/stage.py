@@ -56,7 +56,7 @@ class ProductStage(Stage[Share | Fold]):
             fold = self._folds.after_fold(work)
         if fold and self._plan.out.resident:  # partial sums in the caller's memory are not sent out again
             for region in self._plan.combine_regions(fold.patch):
-                fold_partials(self.spec.sink, region, fold.partials, fold.into, context)
+                fold_partials(self.spec.sink, region, fold.partials, fold.into, context, self.spec.sum_type)
             self._follow_up(fold, context)
         elif fold:
             self._urgent.append(fold)

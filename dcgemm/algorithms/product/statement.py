@@ -1,5 +1,6 @@
 """A product as an operation states it: checked, with its operands open."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,9 @@ from dcgemm.core.arrays import DType
 from dcgemm.core.layout import Axes
 from dcgemm.core.options import Options
 from dcgemm.core.region import Shape
+from dcgemm.core.samples import exact_type, holds_bytes
 from dcgemm.core.units import Units
+from dcgemm.io.formats.csr import Csr
 from dcgemm.io.labels import Labels
 from dcgemm.io.operand import Operand
 from dcgemm.io.views.base import stored_region
@@ -61,12 +64,27 @@ class Product:
         return _distinct(*self.factors, self.addend)
 
     @property
+    def is_exact(self) -> bool:
+        """Whether it stores sums of products of small integers, which need no rounding until the end."""
+        plain = isinstance(self.epilogue, Scale) and not self.expansions and not self.triangle
+        dense = not any(isinstance(factor.stored, Csr) for factor in self.factors)
+        return bool(plain and dense and self.factors) and all(
+            holds_bytes(x.for_pads[0].dtype) for x in self.factors
+        )
+
+    @functools.cached_property
+    def sum_type(self) -> DType | None:
+        """The type in which its sums are added, if that is wider than the result's."""
+        wide = exact_type(self.dtype, self.depth)
+        return wide if wide != self.dtype and self.is_exact else None
+
+    @property
     def problem(self) -> Problem:
         addend = self.addend.source.layout if self.addend else None
         a, b = (factor.for_pads[0].layout for factor in (self.a, self.b))
         terms = self.expansions.terms if self.expansions else 1
         sizes, names = (self.dtype, self.shape, self.depth), (self.a.name, self.b.name)
-        return Problem(*sizes, a, b, self.epilogue, addend, self.structure, terms, names)
+        return Problem(*sizes, a, b, self.epilogue, addend, self.structure, terms, names, self.sum_type)
 
     def request(self, options: Options) -> Request:
         """Say what it asks of a back end."""
@@ -74,8 +92,9 @@ class Product:
         # Samples that a view has widened, to weigh them, come in chunks too large to pack for both sides.
         bulky = self.structure.shares_pads(0, 0) and any(0 < x.layout.stored_ratio < 1 for x in given)
         types, fast = tuple(x.dtype for x in given), options.precision == "fast"
+        sizes = self.dtype, self.shape, self.depth
         request = Request(
-            self.dtype, self.shape, self.depth, types, options.method, fast, bulky, expansions=self.expansions
+            *sizes, types, options.method, fast, bulky, expansions=self.expansions, exact=self.is_exact
         )
         return self.epilogue.request(request)
 

@@ -82,5 +82,5 @@ def fold(
 ) -> Receipt:
     """Add up stored partial sums, into a longer one or into the result."""
     with workspace.moving("combine") as context:
-        fold_partials(workspace.spec.sink, region, partials, into, context)
+        fold_partials(workspace.spec.sink, region, partials, into, context, workspace.spec.sum_type)
     return Receipt(workspace.take_counts())

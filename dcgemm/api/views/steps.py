@@ -17,6 +17,7 @@ from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView
 from dcgemm.io.views.elementwise import IsZero, Scaled, as_numbers, unexpanded
+from dcgemm.io.views.masked import is_binary
 from dcgemm.io.views.presence import presence
 from dcgemm.io.views.slicing import Sliced, Split, Squeezed
 
@@ -115,7 +116,7 @@ def scaled(x: Operand, opener: Opener, given: Any) -> Operand:
 
     (source, conjugate), (factors, of_weights) = unexpanded(x.stored), unexpanded(weights.stored)
     factors = as_numbers(beside(x, factors), conjugate != of_weights)  # conj(x)·w = conj(x·conj(w))
-    product = Scaled(source, AxesView(factors, (*[None] * missing, *weights.axes)))
+    product = Scaled(source, AxesView(factors, (*[None] * missing, *weights.axes)), is_binary(factors))
     x = replace(x, units=x.units + weights.units)
     return joined(x, weights).through(as_numbers(product, conjugate), f".scale({text(weights)})")
 

@@ -70,7 +70,7 @@ class CpuBackend:
     def for_shape(
         cls, dtype: DType, target: Target, batch: int, m: int, n: int, k: int, method: str = "4m"
     ) -> "CpuBackend":
-        method = method if dtype.kind == "c" else "4m"
+        method = "3m" if method == "3m" and dtype.kind == "c" else "4m"
         return cls(dtype, target, choose_tile(target, dtype, batch, m, n, k, method), method)
 
     @property

@@ -132,7 +132,7 @@ class FusedBackend:
         counts: Counter[str] | None = None,
         diagonal: int | None = None,
     ) -> Array:
-        result = allocate(_result_shape(a, b), self.sum_type)
+        result = allocate(result_shape(a, b), self.sum_type)
         with np.errstate(all="ignore"):
             for part, values in self._parts(a, b, total, allocate, cancellation, diagonal):
                 result[index(part)] = values
@@ -150,7 +150,7 @@ class FusedBackend:
         cancellation: Cancellation,
         counts: Counter[str] | None = None,
     ) -> Array:
-        *outer, n = _result_shape(a, b)
+        *outer, n = result_shape(a, b)
         dtype, columns = self.dtype, range(first_column, first_column + n)
         [groups] = reduction.groups((columns,))
         result, for_mates, for_terms = (
@@ -185,7 +185,7 @@ class FusedBackend:
         diagonal: int | None,
     ) -> Iterator[Piece]:
         """Of total + A·B, each over all of K."""
-        shape, depth, tile = _result_shape(a, b), a.values.shape[-2], self.early.tile
+        shape, depth, tile = result_shape(a, b), a.values.shape[-2], self.early.tile
         extents = self.model.part_of(shape, depth)
         padded = (*extents[:-2], *map(round_up, extents[-2:], tile.shape))
         panels, terms = (
@@ -235,6 +235,6 @@ def _dot(x: Array, y: Array, room: Reused) -> Array:
     return np.asarray(terms.sum(-1) if y.shape[-1] > 1 else terms[..., 0])
 
 
-def _result_shape(a: Transposed, b: Transposed) -> Shape:
+def result_shape(a: Transposed, b: Transposed) -> Shape:
     (*a_batch, _, m), (*b_batch, _, n) = a.values.shape, b.values.shape
     return (*np.broadcast_shapes(a_batch, b_batch), m, n)

@@ -5,8 +5,6 @@ Panels are laid out as `pack.py` describes.
 """
 
 import functools
-import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from numba.extending import intrinsic
 
 from dcgemm.backends.cpu import product
 from dcgemm.backends.cpu.internals import cgutils
-from dcgemm.backends.cpu.jit import Kernel, compile_variant, strided
+from dcgemm.backends.cpu.jit import Kernel, compile_variant, stamp, strided
 from dcgemm.backends.cpu.product import DEPTH_PANEL, multiply_tile
 from dcgemm.backends.cpu.tile import Tile, passes_of, planes_of
 from dcgemm.core.arrays import Array, DType
@@ -141,7 +139,6 @@ def fused_kernel(tile: Tile, dtype: DType, planes: int) -> Kernel:
                             )
                             multiply_tile(rows, vectors, lanes, planes, real_bytes, operands)
 
-    # Numba's cache would not notice a change to the micro-kernel, which stands in another file.
-    variant = rows, vectors, lanes, planes, real_bytes, zlib.crc32(Path(product.__file__).read_bytes())
+    variant = rows, vectors, lanes, planes, real_bytes, stamp(product)
     block, sums = types.UniTuple(types.intp, 6), strided(dtype, 3, writable=True)
     return compile_variant(fused, variant, block, block, sums, *[types.intp] * 3, types.uint8[::1])

@@ -22,15 +22,6 @@ AVX2 = Target(32, 16, 256 << 10, 2.9e9, "AVX2")
 NEON = Target(16, 32, 512 << 10, 2.9e9, "NEON")
 SSE2 = Target(16, 16, 128 << 10, 1.5e9, "SSE2")
 
-_WIDE_SQUARE = """
-define void @square(ptr %p) {
-  %x = load <16 x float>, ptr %p
-  %y = fmul <16 x float> %x, %x
-  store <16 x float> %y, ptr %p
-  ret void
-}
-"""
-
 
 @functools.cache
 def host_target() -> Target:
@@ -38,9 +29,15 @@ def host_target() -> Target:
 
     A list of features would miss those that a CPU's name implies, as under NUMBA_CPU_NAME=haswell.
     """
-    triple, cpu, features = code_target()
-    if triple.startswith(("aarch64", "arm64")):
+    if code_target()[0].startswith(("aarch64", "arm64")):
         return NEON
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)
-    assembly = machine.emit_assembly(llvm.parse_assembly(_WIDE_SQUARE))
+    assembly = assembly_of("fmul <16 x float>")
     return AVX512 if "zmm" in assembly else AVX2 if "ymm" in assembly else SSE2
+
+
+def assembly_of(operation: str) -> str:
+    """Compile one instruction of LLVM, given with its type, for Numba's target."""
+    (triple, cpu, features), kind = code_target(), operation.partition(" ")[2]
+    body = f"%x = load {kind}, ptr %p\n%y = {operation} %x, %x\nstore {kind} %y, ptr %p\nret void"
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)
+    return str(machine.emit_assembly(llvm.parse_assembly(f"define void @f(ptr %p) {{\n{body}\n}}")))

@@ -82,13 +82,40 @@ class DeviceSum:
         return int(self.data.nbytes)
 
 
+def run_queued(
+    queue: Callable[[], None],
+    cancellation: Cancellation,
+    counts: Counter[str] | None,
+    fell_back: bool = False,
+) -> None:
+    """Queue a product behind the others, wait for it, and count its time."""
+    if cancellation.is_set():
+        return
+    began, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
+    with _queueing, _product_stream():
+        began.record()
+        queue()
+        ended.record()
+    ended.synchronize()
+    if counts is not None:
+        counts.update(device=round(cupy.cuda.get_elapsed_time(began, ended) * 1e6), fallbacks=fell_back)
+
+
+class OnDevice:
+    """The base of the back ends whose sums are a `DeviceSum`."""
+
+    space = DeviceSpace()
+
+    def unpack(self, total: DeviceSum, region: Region, room: Array | None = None) -> Iterator[Piece]:
+        with borrowed_stream() as copier:
+            yield from copier.download(total.data[index(region)], room)
+
+
 @dataclass(frozen=True)
-class CudaBackend:
+class CudaBackend(OnDevice):
     dtype: DType
     gpu: Gpu
     route: Route
-
-    space = DeviceSpace()
 
     @classmethod
     def for_shape(
@@ -133,23 +160,8 @@ class CudaBackend:
         diagonal: int | None = None,
     ) -> DeviceSum:
         new, queue = self.product(a, b, total, allocate, diagonal)  # may wait for memory, so before the lock
-        if cancellation.is_set():
-            return new
-        began, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
-        with _queueing, _product_stream():
-            began.record()
-            queue()
-            ended.record()
-        ended.synchronize()
-        if counts is not None:
-            counts.update(
-                device=round(cupy.cuda.get_elapsed_time(began, ended) * 1e6), fallbacks=new.fell_back
-            )
+        run_queued(queue, cancellation, counts, new.fell_back)
         return new
-
-    def unpack(self, total: DeviceSum, region: Region, room: Array | None = None) -> Iterator[Piece]:
-        with borrowed_stream() as copier:
-            yield from copier.download(total.data[index(region)], room)
 
     # The stages of `pack` and `multiply`, which work on the current stream. Profiles time them apart.
 
@@ -170,7 +182,7 @@ class CudaBackend:
 
         Keep the call until that arithmetic has ended, since it holds the buffers.
         """
-        shape, old, fell_back = _result_shape(a, b), total and total.data, False
+        shape, old, fell_back = result_shape(a.values, b.values), total and total.data, False
         new: DeviceArray = allocate((*shape[:-2], *map(round_up, shape[-2:], self.model.tile)), self.dtype)
         if a.split and b.split and self.model.suits_tensor_cores(shape, a.values.shape[-1]):
             fell_back = not halves.can_multiply(a.split, b.split)
@@ -185,6 +197,6 @@ class CudaBackend:
         return DeviceSum(new, fell_back), partial(planes.multiply, *arguments, scratch)
 
 
-def _result_shape(a: DeviceBlock, b: DeviceBlock) -> Shape:
-    (*a_batch, m, _), (*b_batch, n, _) = a.values.shape, b.values.shape
+def result_shape(a: DeviceArray, b: DeviceArray) -> Shape:
+    (*a_batch, m, _), (*b_batch, n, _) = a.shape, b.shape
     return (*np.broadcast_shapes(a_batch, b_batch), m, n)

@@ -15,12 +15,12 @@ from dcgemm.core.region import Shape, ceil_div
 
 # For each multiprocessor.
 _CUBLAS_RATE = 400e9
-_MEMORY_RATE = 20e9
+MEMORY_RATE = 20e9
 _STAGE_SECONDS = {Route.SPLIT: 2.35e-6, Route.FAST: 1.7e-6, Route.SPLIT_3M: 1.45e-6}
 _TILE_SECONDS = 6e-6  # to fill the ring, and to store the sums
 
-_LAUNCH_SECONDS, _SPLIT_SECONDS = 40e-6, 80e-6
-_STAGING_RATE, _LINK_RATE = 5e9, 45e9
+LAUNCH_SECONDS, _SPLIT_SECONDS = 40e-6, 80e-6
+STAGING_RATE, LINK_RATE = 5e9, 45e9
 
 # With a shorter K, cuBLAS has so few roundings that it is the more accurate.
 _LEAST_DEPTH = 256
@@ -48,10 +48,10 @@ class CudaModel(DeviceModel):
             (tile, tile),
             dtype.itemsize,
             flop_rate=rate,
-            pack_rate=_STAGING_RATE,
+            pack_rate=STAGING_RATE,
             scratch=STAGING_BYTES,
             longest=2**31 - 1,  # cuBLAS takes its sizes as 32-bit integers
-            link_rate=_LINK_RATE,
+            link_rate=LINK_RATE,
             dtype=dtype,
             gpu=gpu,
             route=route,
@@ -90,18 +90,18 @@ class CudaModel(DeviceModel):
 
     def _on_tensor_cores(self, shape: Shape, depth: int) -> float:
         tile = _TILE_SECONDS + halves.stages(depth, self.route) * _STAGE_SECONDS[self.route]
-        return _LAUNCH_SECONDS + ceil_div(self._tiles(shape), self.gpu.processors) * tile
+        return LAUNCH_SECONDS + ceil_div(self._tiles(shape), self.gpu.processors) * tile
 
     def _in_cublas(self, shape: Shape, depth: int) -> float:
         *batch, m, n = shape
         arithmetic = flops_per_term(self.dtype) * m * n * depth / _cublas_rate(self.dtype, self.gpu)
         moved = (m + n) * depth + m * n
         if self.route.is_3m:  # which also writes and reads its planes
-            return 3 * _LAUNCH_SECONDS + math.prod(batch) * (0.75 * arithmetic + self._streaming(2.5 * moved))
-        return _LAUNCH_SECONDS + math.prod(batch) * max(arithmetic, self._streaming(moved))
+            return 3 * LAUNCH_SECONDS + math.prod(batch) * (0.75 * arithmetic + self._streaming(2.5 * moved))
+        return LAUNCH_SECONDS + math.prod(batch) * max(arithmetic, self._streaming(moved))
 
     def _streaming(self, elements: float) -> float:
-        return elements * self.itemsize / (_MEMORY_RATE * self.gpu.processors)
+        return elements * self.itemsize / (MEMORY_RATE * self.gpu.processors)
 
 
 def _cublas_rate(dtype: DType, gpu: Gpu) -> float:

@@ -39,13 +39,17 @@ def _unpin(values: Array) -> None:
     cupy.cuda.runtime.hostUnregister(values.ctypes.data)
 
 
-def _needs_no_staging(values: Array, box: DeviceArray) -> bool:
+def _is_pinned(values: Array) -> bool:
     runtime = cupy.cuda.runtime
+    return bool(runtime.pointerGetAttributes(values.ctypes.data).type == runtime.memoryTypeHost)
+
+
+def _needs_no_staging(values: Array, box: DeviceArray) -> bool:
     return (
         values.dtype == box.dtype
         and values.flags.c_contiguous
         and max(box.strides) <= _LONGEST_PITCH
-        and runtime.pointerGetAttributes(values.ctypes.data).type == runtime.memoryTypeHost
+        and _is_pinned(values)
     )
 
 
@@ -89,7 +93,8 @@ class CopyStream:
     def send(self, values: Array, target: DeviceArray, conjugate: bool) -> None:
         """Copy values to the device. The last transfer runs on after the return, during the next read."""
         if values.dtype.names:
-            self._send_samples(values, target, conjugate)
+            for part, samples, order in self.pinned_parts(whole(values.shape), values):
+                elements.expand(samples, target[index(part)].transpose(order), conjugate)
             return
         if not conjugate and _needs_no_staging(values, target):
             self._copy(values, target, to_device=True)
@@ -103,13 +108,20 @@ class CopyStream:
                 np.conjugate(staged, out=staged)
             self._copy(staged, target[strip], to_device=True)
 
-    def _send_samples(self, samples: Array, target: DeviceArray, conjugate: bool) -> None:
-        order = sorted(range(samples.ndim), key=lambda axis: -abs(samples.strides[axis]))
-        raw = samples.view(f"V{samples.itemsize}").transpose(order)  # NumPy copies records field by field
-        for strip in map(index, cells(whole(raw.shape), leading(raw.shape, STAGING_BYTES // raw.itemsize))):
+    def pinned_parts(self, region: Region, values: Array) -> Iterator[tuple[Region, Array, list[int]]]:
+        """Yield parts of a piece for a kernel to read: dense and pinned, with the order of their axes."""
+        order = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
+        raw = values.view(f"V{values.itemsize}").transpose(order)  # NumPy copies records field by field
+        if raw.flags.c_contiguous and not raw.ctypes.data % 16 and _is_pinned(raw):
+            yield region, raw.view(values.dtype), order
             self.stream.synchronize()
-            np.copyto(staged := self._staged(raw[strip]), raw[strip])
-            elements.expand(staged.view(samples.dtype), target.transpose(order)[strip], conjugate)
+            return
+        for strip in cells(whole(raw.shape), leading(raw.shape, STAGING_BYTES // raw.itemsize)):
+            self.stream.synchronize()
+            np.copyto(staged := self._staged(raw[index(strip)]), raw[index(strip)])
+            spans = (strip[order.index(axis)] for axis in range(values.ndim))
+            part = tuple(outer[span.start : span.stop] for outer, span in zip(region, spans, strict=True))
+            yield part, staged.view(values.dtype), order
 
     def _staged(self, like: DeviceArray) -> Array:
         return np.ndarray(like.shape, like.dtype, self._pinned)

@@ -20,7 +20,9 @@ from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr import codec
 
-_FORMAT = 2  # of a record. Version 1 had no checksums of the kind that `own_checksum` gives.
+# Of a record. Version 1 had no checksums of the kind that `own_checksum` gives, and neither it nor version 2
+# described partial sums that are wider than the result.
+_FORMAT = 3
 
 Claim = tuple[Partial, str]
 """What was stored for a write unit, and its checksum."""

@@ -8,6 +8,12 @@ FORMAT = 1
 ATTRIBUTE = "dcgemm"
 
 _NOT_OF_THE_CALL = {"format", "version", "run", "result", "verification", "unfinished", "applied"}
+_STRICTER = ("method", "4m", "auto"), ("missing", "error", "fill")  # option, earlier value, later value
+
+
+def is_served(name: str, earlier: object, later: object) -> bool:
+    """Say whether work that was done with one value of a parameter will do for another."""
+    return earlier == later or (name, earlier, later) in _STRICTER
 
 
 def record_in(attributes: Json) -> Json:
@@ -28,7 +34,7 @@ def difference(earlier: Json, call: Json, trusted: Container[str] = ()) -> str |
         return "its record of the call is missing or damaged"
     was, now = parameters(earlier), parameters(call)
     for name in sorted(was.keys() | now.keys()):
-        if was.get(name) != now.get(name):
+        if not is_served(name, was.get(name), now.get(name)):
             known = (
                 "has changed" if name in ("attrs", "coordinates", "out", "key") else f"was {was.get(name)!r}"
             )

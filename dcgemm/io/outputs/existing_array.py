@@ -85,7 +85,8 @@ class ExistingArray(StoredOutput):
         return bool(known and not self._why_not_the_result(record, contents))
 
     def _format(self, contents: Contents, chunks: Shape) -> UnitFormat:
-        return UnitFormat(relocated(self._array, self.location), self.location, contents.dtype)
+        array = relocated(self._array, self.location)
+        return UnitFormat(array, self.location, contents.dtype, contents.sum_type)
 
     def _record(self, lease: Lease, record: Json) -> None:
         if not record.get("unfinished") and ("applied" in record or self.location.exists(APPLIED)):
@@ -192,4 +193,7 @@ class UpdatedArray(ExistingArray):
 
 
 def _identity(record: Json) -> str:
-    return digest([parameters(record), {name: x for name, x in record["operands"].items() if name != "c"}])
+    call = parameters(record)
+    if call.get("method") == "auto":  # release 0.1.0 hashed its default as "4m"
+        call["method"] = "4m"
+    return digest([call, {name: x for name, x in record["operands"].items() if name != "c"}])

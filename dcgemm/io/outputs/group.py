@@ -13,7 +13,7 @@ from dcgemm.core.options import Options
 from dcgemm.errors import InputValueError, OutputExistsError
 from dcgemm.io.checkpoint.keeper import LeaseKeeper, owner
 from dcgemm.io.checkpoint.lease import LEASES, RUN_FOLDER, Lease, read_document
-from dcgemm.io.checkpoint.provenance import difference
+from dcgemm.io.checkpoint.provenance import difference, is_served
 from dcgemm.io.formats.csr import Members
 from dcgemm.io.outputs.replacing import delete_array
 from dcgemm.io.outputs.run import tidy
@@ -285,6 +285,6 @@ def _difference(earlier: Json, call: Json) -> str | None:
             if now["fingerprint"] is None:
                 return f"{name} cannot be identified (it is a Dask array, or its store cannot be listed)"
             was, now = ({"fingerprint": x.get("fingerprint")} for x in (was, now))  # which covers its path
-        if was != now and (name, was, now) != ("missing", "error", "fill"):
+        if not is_served(name, was, now):
             return f"{name} has changed" if isinstance(was, dict) else f"{name} was {was!r}"
     return None

@@ -105,7 +105,7 @@ class NewArray(StoredOutput):
     def _format(self, contents: Contents, chunks: Shape) -> UnitFormat:
         if chunks not in self._formats:
             array = relocated(self._template(contents, chunks), self.location)
-            self._formats[chunks] = UnitFormat(array, self.location, contents.dtype)
+            self._formats[chunks] = UnitFormat(array, self.location, contents.dtype, contents.sum_type)
         return self._formats[chunks]
 
     def _template(self, contents: Contents, chunks: Shape) -> "zarr.Array[Any]":

@@ -39,6 +39,7 @@ class Contents:
     depth: int = 0
     sums: str = "K"  # what the range of a partial sum stands for
     units: Units = ()
+    sum_type: DType | None = None  # of partial sums, if it is wider than `dtype`
 
 
 class Run(Protocol):
@@ -112,7 +113,7 @@ class InMemory:
 
     @contextlib.contextmanager
     def writing(self, contents: Contents, chunks: Shape, leasing: Leasing) -> Iterator[Run]:
-        self.sink = ArraySink(np.empty(contents.shape, contents.dtype))
+        self.sink = ArraySink(np.empty(contents.shape, contents.dtype), contents.sum_type)
         yield self
 
     def array(self) -> Array:

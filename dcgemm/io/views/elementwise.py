@@ -100,7 +100,9 @@ class Joint(Elementwise):
     def sources(self) -> tuple[Source, ...]:
         return self.source, self.other
 
-    def side_by_side(self, region: Region, context: IOContext) -> Iterator[tuple[Region, Array, Array]]:
+    def side_by_side(
+        self, region: Region, context: IOContext, strip: int = STRIP
+    ) -> Iterator[tuple[Region, Array, Array]]:
         """Strips of both. The other is read once for each piece of the first."""
         # A context for each depth of nesting, since the first may be a view of this kind too.
         own, first = context.beside("other"), context.beside("first")
@@ -108,7 +110,7 @@ class Joint(Elementwise):
         for piece in self.source.read(region, first):
             for outer, some in strips(*piece, most):
                 others = read_whole(self.other, theirs(outer), own)
-                for part, values in strips(outer, some, STRIP):
+                for part, values in strips(outer, some, strip):
                     yield part, values, others[index(within(theirs(part), theirs(outer)))]
 
     @property
@@ -119,6 +121,8 @@ class Joint(Elementwise):
 @dataclass(frozen=True)
 class Scaled(Joint):
     """The first times the other. A weight of zero gives zero, whatever it weighs."""
+
+    binary: bool = False  # each weight is known to be 0 or 1
 
     @property
     def dtype(self) -> DType:

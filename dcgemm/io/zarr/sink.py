@@ -9,7 +9,7 @@ import numpy as np
 
 from dcgemm.core.arrays import BYTE, Array, Bytes, Piece
 from dcgemm.core.layout import Layout
-from dcgemm.core.region import Region, cells, index, shape_of, whole
+from dcgemm.core.region import Region, cells, index, shape_of, size_of, whole
 from dcgemm.errors import StorageError
 from dcgemm.io.checkpoint.journal import Journal, checksum, own_checksum
 from dcgemm.io.checkpoint.lease import Lease
@@ -46,7 +46,8 @@ class ZarrSink:
         for unit in cells(region, self.layout.unit):
             parts: list[Bytes]
             if partial:
-                yield unit, (buffer := context.buffer("unit", shape_of(unit), self.format.dtype))
+                kind = self.format.sum_type or self.format.dtype
+                yield unit, (buffer := context.buffer("unit", shape_of(unit), kind))
                 parts = [(data := buffer.reshape(-1).view(BYTE)).data, codec.checksum(data)]
             else:
                 yield unit, (buffer := self.format.blank(unit, context))[index(whole(shape_of(unit)))]
@@ -60,10 +61,13 @@ class ZarrSink:
 
     def read_partial(self, unit: Region, partial: range, context: IOContext) -> Array:
         data = self.fetch(key := self.key(unit, partial), context)
+        # Its size tells its type, since an earlier run may have stored it in either.
+        double = np.result_type(self.format.dtype, np.float64)
+        kind = (
+            double if data is not None and data.size > size_of(unit) * double.itemsize else self.format.dtype
+        )
         try:
-            stored = codec.ChunkFormat(
-                shape_of(unit), self.format.dtype, tuple(range(len(unit))), checksummed=True
-            )
+            stored = codec.ChunkFormat(shape_of(unit), kind, tuple(range(len(unit))), checksummed=True)
             return stored.decode(np.empty(0, BYTE) if data is None else data, context)
         except ValueError:
             self.check()

@@ -34,6 +34,7 @@ class UnitFormat:
     array: "zarr.Array[Any]"  # for its metadata, which need not be stored yet
     location: Location
     dtype: DType  # of the arithmetic
+    sum_type: DType | None = None  # of partial sums, if it is wider
 
     @functools.cached_property
     def plain(self) -> ChunkFormat | None:
@@ -49,6 +50,7 @@ class UnitFormat:
         unit, local = stored_unit("out", self.array), self.location.folder is not None
         # With one for a partial sum being folded.
         copies = (2 if local else 4) if self.plain else 2 + ZARR_COPIES
+        itemsize = max((self.sum_type or self.dtype).itemsize, self.array.dtype.itemsize)
         return Layout(
             self.array.shape,
             self.array.dtype.itemsize,
@@ -56,7 +58,7 @@ class UnitFormat:
             byte_seconds=0.8e-9 if self.plain else 3e-9,
             unit_seconds=2e-4 if self.plain and local else 1e-3,
             latency=3 * self.location.latency,  # a write under a lease takes several requests
-            scratch=copies * math.prod(unit) * max(self.dtype.itemsize, self.array.dtype.itemsize),
+            scratch=(copies + bool(self.sum_type)) * math.prod(unit) * itemsize,
             resident=self.location.resident,
         )
 

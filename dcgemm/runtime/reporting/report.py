@@ -46,6 +46,7 @@ class Report:
     device: str | None
     device_seconds: float
     fallback_blocks: int
+    kernel: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"without_checksums": list(self.without_checksums)}
@@ -78,9 +79,9 @@ class Report:
         return f"{self.occupancy:.0%}{' on the GPU' * (self.device == 'cuda')}"
 
     def _remarks(self) -> list[str]:
-        parts = []
+        parts = [self.kernel] if self.kernel else []
         if self.fallback_blocks:
-            parts.append(f"{self.fallback_blocks:,} products of blocks fell back to cuBLAS")
+            parts.append(f"{self.fallback_blocks:,} products of blocks fell back to a slower kernel")
         if self.blocks_resumed:
             done = self.flops_resumed / self.flops if self.flops else self.blocks_resumed / self.blocks
             parts.append(f"{done:.0%} was done already")
@@ -158,6 +159,7 @@ class Tally:
             plan.device if self._slots else None,
             device,
             counts["fallbacks"],
+            plan.kernel_name if self._slots else None,
         )
 
     def _count_slots(self) -> None:

@@ -87,14 +87,14 @@ class Workspace(Generic[S]):
             self._contexts[stream].put(context)
 
     @contextlib.contextmanager
-    def multiplying(self) -> Iterator[Counter[str] | None]:
+    def multiplying(self) -> Iterator[Counter[str]]:
         """Compute in a slot. A product that only waits for a GPU leaves it, so one thread can feed a GPU."""
         if "product" in self._contexts:
             with self.moving("product") as context:
                 yield context.counts
         else:
-            with self.working("product"):
-                yield None
+            with self.working("product", counts := Counter[str]()):
+                yield counts
 
     def take_counts(self) -> Counter[str]:
         """Give what has been counted since the last call."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dcgemm.backends.cuda import reducer
-from dcgemm.backends.cuda.kernels import compiler, elements, halves, hemv
+from dcgemm.backends.cuda.kernels import compiler, elements, halves, hemv, int8
 from dcgemm.backends.cuda.routes import Route
 from dcgemm.backends.model import Side
 from dcgemm.core.samples import nibble_type, pair_type
@@ -160,6 +160,15 @@ def test_blocks_larger_than_the_staging_buffer_arrive_whole():
 def test_hoppers_sources_compile(file, route):
     pytest.importorskip("cupy", reason="needs CuPy, but no GPU")
     assert compiler.cubin(file, "90", **halves.constants(route)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("task", ["SAMPLES", "MAGNITUDES", "RESIDUES"])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_the_int8_sources_compile(dtype, task):
+    pytest.importorskip("cupy", reason="needs CuPy, but no GPU")
+    constants = int8.constants(np.dtype(dtype), task) | elements.sample_constants(np.dtype("int8"))
+    for file in ("int8_product.cu", "turn.cu" if task == "SAMPLES" else "residues.cu"):
+        assert compiler.cubin(file, "90", RANK=3, **constants).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("dtype", TYPES)

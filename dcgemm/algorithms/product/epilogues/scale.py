@@ -16,7 +16,7 @@ from dcgemm.algorithms.product.plan.extents import output_chunks
 from dcgemm.algorithms.product.plan.tiling import Tiling
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.algorithms.product.spec import ProductSpec, parcels_of
-from dcgemm.algorithms.product.sums import add_scaled, add_up, scale
+from dcgemm.algorithms.product.sums import add_scaled, add_up, rounded_once, scale
 from dcgemm.backends.model import KernelModel
 from dcgemm.backends.protocol import Buffer
 from dcgemm.core.arrays import Array
@@ -38,7 +38,7 @@ class Scale(Epilogue):
         return output_chunks(problem, memory, large)
 
     def memory(self, problem: Problem, out: Layout, kernel: KernelModel, tiling: Tiling) -> Finishing:
-        return Finishing(math.prod(tiling.patch) * problem.dtype.itemsize)
+        return Finishing(math.prod(tiling.patch) * (problem.sum_type or problem.dtype).itemsize)
 
     def finisher(self, builder: "ProductBuilder", share: Share) -> Finisher:
         return Combines(builder, share)
@@ -94,7 +94,9 @@ class Combines(Finisher):
         sent = [] if depth.start else (yield from builder.send(builder.spec.addend, region))
         refs = List(*(List(*map(TaskRef, keys)) for keys in sums.values()))
         task = builder.task("combine", combine, region, list(sums), refs, partial, *map(TaskRef, sent))
-        returned = builder.returned_bytes(size_of(region) * builder.spec.dtype.itemsize)
+        returned = builder.returned_bytes(
+            size_of(region) * (builder.spec.sum_type or builder.spec.dtype).itemsize
+        )
         yield Submit(
             task, "combine", returned, amount=0 if depth else size_of(region), stores=Share(region, depth)
         )
@@ -130,10 +132,11 @@ def combine(
             addend = read_whole(spec.addend.source, region, context)
         for unit, target in sink.filling(region, partial, context):
             context.check_cancelled()
-            if blocks:
-                spec.structure.fill(assemble, unit, target)
-            else:
-                target[...] = 0
-            if addend is not None:
-                add_scaled(target, spec.beta, addend[index(within(unit, region))])
+            for part, values in rounded_once(unit, target, spec.sum_type, context):
+                if blocks:
+                    spec.structure.fill(assemble, part, values)
+                else:
+                    values[...] = 0
+                if addend is not None:
+                    add_scaled(values, spec.beta, addend[index(within(part, region))])
     return Receipt(workspace.take_counts(), parcels_of(sink))

@@ -220,7 +220,7 @@ def _pace_on_device(
         return max(tasks.tasks * max(tasks.task_seconds / contexts, crowded), nbytes / kernel.link_rate)
 
     # A step is read all at once, and a patch written all at once, behind the products of its last step.
-    reading = moving(pads, elements * kernel.itemsize, tiling.readers) / load.all_steps
+    reading = moving(pads, elements * kernel.sent_itemsize, tiling.readers) / load.all_steps
     writing = moving(combines, combines.nbytes, tiling.writers) / load.patches
     read, written = max(load.longest_pad, reading), max(combines.task_seconds, writing)
     earlier = (

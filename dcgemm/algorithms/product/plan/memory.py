@@ -4,6 +4,7 @@ import math
 
 from dcgemm.algorithms.product.plan.tiling import Tiling, padded, pieces
 from dcgemm.algorithms.product.problem import Problem
+from dcgemm.algorithms.product.sums import WIDE_STRIP_BYTES
 from dcgemm.backends.model import DeviceModel, KernelModel, Side
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import shape_of, whole
@@ -32,6 +33,7 @@ def footprint(
     cut_along_k = share_steps * tiling.step_depth < problem.depth
     combined = math.prod(tiling.combine_extent(out.unit))
     writer = out.scratch + (kernel.scratch if on_device else kernel.finishing)
+    writer += WIDE_STRIP_BYTES if problem.sum_type else 0
     if problem.c:
         writer += combined * problem.c.itemsize + problem.c.scratch
     scratch = tiling.writers * writer
@@ -85,7 +87,7 @@ def footprint(
 
 
 def _buffers_held(problem: Problem, tiling: Tiling) -> int:
-    """At most. A pad may take two."""
+    """At most. A pad may take three."""
     along = list(map(pieces, tiling.patch, tiling.pad))
     pads = sum(math.prod(n for axis, n in enumerate(along) if problem.spans(side, axis)) for side in Side)
-    return STEPS_IN_FLIGHT * (2 * pads + chains(tiling)) + PRODUCTS_QUEUED
+    return STEPS_IN_FLIGHT * (3 * pads + chains(tiling)) + 3 * PRODUCTS_QUEUED

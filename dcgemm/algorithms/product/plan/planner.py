@@ -55,6 +55,10 @@ class ProductPlan(Plan):
     def kernel(self) -> KernelModel:
         return self.backend.model
 
+    @property
+    def kernel_name(self) -> str:
+        return self.kernel.name
+
     def assignments(self) -> Iterator[Assignment]:
         problem = self.problem
         return assign(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dcgemm.algorithms.product.plan.tiling import Tiling, pieces
 from dcgemm.algorithms.product.problem import Problem
-from dcgemm.backends.model import KernelModel, Side
+from dcgemm.backends.model import DeviceModel, KernelModel, Side
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import ceil_div, whole
 
@@ -83,7 +83,8 @@ def _operand_reads(
     across = ceil_div(problem.shape[-1], tiling.patch[-1])
     reads, packs = problem.structure.passes(repeats * min(in_a_row, workers), across, workers, one_step)
     read = _one_pass(layout, cuts)
-    packing = math.prod(layout.shape) * kernel.packed_itemsize / kernel.pack_rate
+    handled = kernel.sent_itemsize if isinstance(kernel, DeviceModel) else kernel.packed_itemsize
+    packing = math.prod(layout.shape) * handled / kernel.pack_rate
     return Transfer(
         reads * read.tasks, reads * read.nbytes, reads * read.seconds + packs * packing, reads * read.waiting
     )

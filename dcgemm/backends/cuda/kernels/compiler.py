@@ -11,7 +11,7 @@ import numpy as np
 from dcgemm.backends.cuda.library import cupy
 from dcgemm.core.arrays import DType
 
-_HEADERS = "layout.cuh", "number.cuh"
+_HEADERS = "hopper.cuh", "int8.cuh", "layout.cuh", "number.cuh", "sample.cuh"
 
 
 def cubin(file: str, capability: str, **constants: int | str) -> bytes:
@@ -36,6 +36,13 @@ def load(file: str, **constants: int | str) -> Any:
     module = cupy.cuda.Module()
     module.load(cubin(file, cupy.cuda.Device().compute_capability, **constants))
     return module
+
+
+def with_shared_memory(kernel: Any, nbytes: int) -> Any:
+    """Allow a kernel more shared memory than the 48 KiB that it gets unasked."""
+    driver = cupy.cuda.driver
+    driver.funcSetAttribute(kernel.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
+    return kernel
 
 
 def number(dtype: DType) -> dict[str, int | str]:

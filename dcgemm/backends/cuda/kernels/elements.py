@@ -51,7 +51,7 @@ def conjugated(values: DeviceArray, allocate: Allocate) -> DeviceArray:
 def sample_constants(sample: DType) -> dict[str, int | str]:
     if coding := nibble_coding(sample):
         return {"NIBBLES": True, "REAL_IS_HIGH": coding[0], "OFFSET": coding[1]}
-    return {"NIBBLES": False, "FIELD": sample[0].name}
+    return {"NIBBLES": False, "FIELD": (sample[0] if sample.names else sample).name}
 
 
 @functools.cache

@@ -84,10 +84,7 @@ def constants(route: Route) -> dict[str, int]:
 @functools.cache
 def kernels(route: Route) -> dict[str, Any]:
     pads, products = (compiler.load(file, **constants(route)) for file in ("split.cu", "product.cu"))
-    product, driver = products.get_function("product"), cupy.cuda.driver
-    driver.funcSetAttribute(
-        product.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, _SHARED_BYTES
-    )
+    product = compiler.with_shared_memory(products.get_function("product"), _SHARED_BYTES)
     return {"measure": pads.get_function("measure"), "split": pads.get_function("split"), "product": product}
 
 

@@ -11,16 +11,13 @@
 // 3M (THREE) takes 64 steps of K in three stages of two slabs: real parts, imaginary parts, and their sums.
 // In those slabs, the places of "real" and "imaginary" hold 16 steps and the next 16.
 
-using u32 = unsigned;
-using u64 = unsigned long long;
-using i64 = long long;
+#include "hopper.cuh"
 
 enum Part { REAL, IMAGINARY, BOTH };
 enum Plane { FIRST, SECOND };
 
 constexpr int PLANE_DEPTH = 16;
 constexpr int PLANE_BYTES = 2 * PLANE_DEPTH;
-constexpr int ROW_BYTES = 4 * PLANE_BYTES;
 constexpr int SLAB_BYTES = TILE * ROW_BYTES;
 
 struct Row {

@@ -9,37 +9,8 @@
 
 #include "layout.cuh"
 
-constexpr int WARPGROUP = 128, CONSUMERS = 2;
 constexpr int SUMS = TILE / CONSUMERS * TILE / WARPGROUP;  // per thread and part
 constexpr int BAND = 12;  // tiles: about the square root of the number of multiprocessors
-
-__device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-struct Barrier {
-    u64 state;
-
-    __device__ void init(int arrivals) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
-    }
-    __device__ void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-    __device__ void wait(int round) {
-        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                     "  @!done bra again; }" ::"r"(shared_address(this)), "r"(round & 1) : "memory");
-    }
-    // Starts a copy of one stage, which counts as an arrival once it has landed.
-    __device__ void fetch(u32 target, const char* source) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];"
-                     ::"r"(shared_address(this)), "r"(target), "l"(source), "n"(STAGE_BYTES) : "memory");
-    }
-};
-
-// How wgmma finds a plane: its address, 1024 bytes from eight rows to the next, and the 128-byte swizzle.
-__device__ inline u64 descriptor(u32 address) {
-    return u64(address >> 4) | u64(8 * ROW_BYTES >> 4) << 32 | u64(1) << 62;
-}
 
 #define EIGHT(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
@@ -106,7 +77,7 @@ product(const char* a, i64 a_stride, const Row* __restrict__ a_rows, i64 a_rows_
     if ((across - down - 1) * TILE >= diagonal) return;  // none of the tile is wanted
 
     if (threadIdx.x < RING) {
-        filled[threadIdx.x].init(2);
+        filled[threadIdx.x].init(1);
         emptied[threadIdx.x].init(CONSUMERS * WARPGROUP / 32);
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
@@ -123,8 +94,9 @@ product(const char* a, i64 a_stride, const Row* __restrict__ a_rows, i64 a_rows_
         for (int stage = 0; stage < stages; stage++, a += STAGE_BYTES, b += STAGE_BYTES) {
             const int slot = stage % RING;
             emptied[slot].wait(stage / RING - 1);  // a new barrier counts as past round -1
-            filled[slot].fetch(ring + 2 * slot * STAGE_BYTES, a);
-            filled[slot].fetch(ring + (2 * slot + 1) * STAGE_BYTES, b);
+            filled[slot].expect(2 * STAGE_BYTES);
+            filled[slot].fetch(ring + 2 * slot * STAGE_BYTES, a, STAGE_BYTES);
+            filled[slot].fetch(ring + (2 * slot + 1) * STAGE_BYTES, b, STAGE_BYTES);
         }
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");

@@ -50,9 +50,6 @@ struct Place {
     __device__ float2 at(i64 k) const { return k < depth ? __ldg(values + k * stride) : make_float2(0, 0); }
 };
 
-// Hopper's 128-byte swizzle, which spreads eight rows over the banks of shared memory.
-__device__ inline int swizzled(int row, int byte) { return row * ROW_BYTES + (byte ^ (row % 8 * 16)); }
-
 // As integers, the bits of magnitudes sort like the numbers, with infinity and NaN on top.
 __device__ inline u32 magnitude(float2 z) {
     return max(__float_as_uint(z.x) & 0x7fffffff, __float_as_uint(z.y) & 0x7fffffff);
