@@ -219,7 +219,7 @@ def stored(bench: Bench) -> None:
 
     contenders = {name: partial(call, device_memory=budget) for name, budget in budgets.items()}
     dcgemm.gemm(*[np.ones((512, 512), case.dtype)] * 2, device="cuda", method="residues")  # compiles
-    contenders['dcgemm, `method="auto"`'] = partial(call, method="auto")
+    contenders['dcgemm, `method="residues"`'] = partial(call, method="residues")
     contenders[peer := "dask.array with CuPy blocks"] = partial(dask_with_cupy, operands)
     seconds = bench.race(
         {name: partial(fresh, run) for name, run in contenders.items()},

@@ -326,4 +326,4 @@ def test_a_notebook_shows_plans_and_reports_as_tables(job, out):
     assert {" (512, 512) complex64", "2.00 MiB", "peak memory"} < set(texts(result._repr_html_()))
     assert job.gemm(None, dry_run=True, chunks=None, memory="32MiB")._repr_html_().count("<table>") == 1
     marked = dataclasses.replace(result.report, without_checksums=("<b>&",))
-    assert "no checksums in <b>&" in texts(marked._repr_html_())
+    assert texts(marked._repr_html_())[-1].endswith("; no checksums in <b>&")

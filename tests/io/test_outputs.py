@@ -99,7 +99,7 @@ def test_the_output_says_how_it_was_made(tmp_path, out):
     assert (record["operation"], record["version"]) == ("gemm", dcgemm.__version__)
     assert (complex(record["alpha"]), complex(record["beta"])) == (0.7 - 0.9j, 0)
     assert (record["op_a"], record["op_b"]) == ("N", "C")
-    assert (record["format"], record["dtype"], record["method"]) == (1, "complex64", "4m")
+    assert (record["format"], record["dtype"], record["method"]) == (1, "complex64", "auto")
     a, b = record["operands"]["a"], record["operands"]["b"]
     assert (a["path"], a["shape"], a["dtype"]) == (str(tmp_path / "a"), [13, 11], "complex64")
     assert (b["path"], b["shape"], b["dtype"]) == (None, [13, 11], "complex64")
@@ -354,7 +354,7 @@ def test_off_a_terminal_progress_shows_only_when_asked(capsys, progress):
         ({"client": 3.5}, TypeError, "client"),
         ({"timeout": -1}, ValueError, "timeout"),
         ({"device": "tpu"}, ValueError, "device"),
-        ({"method": "2m"}, ValueError, "expected '4m' or '3m'"),
+        ({"method": "2m"}, ValueError, "expected 'auto' or '4m' or '3m' or 'residues'"),
         ({"verify": "yes"}, TypeError, "verify"),
         ({"run_id": 1.5}, TypeError, "run_id"),
         ({"run_id": " "}, ValueError, "run_id"),

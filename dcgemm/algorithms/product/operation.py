@@ -130,7 +130,8 @@ class Multiplication(Operation[ProductPlan]):
                 refusals.append(error)
         if not plans:
             raise min(refusals, key=lambda error: error.least)
-        best = min(plans, key=lambda plan: plan.cost.seconds())
+        # The first is the ordinary kernel, which takes less memory and never falls back, so it wins a tie.
+        best = min(plans, key=lambda plan: plan.cost.seconds() * (1 if plan is plans[0] else _CLEAR_GAIN))
         return replace(best, chunks=product.stored(best.chunks))
 
     def _out(self, chunks: Shape) -> Layout:

@@ -85,7 +85,7 @@ def test_the_report_counts_the_blocks_that_fell_back(large):
     spoilt[5, 7] = np.nan
     result = dcgemm.gemm(spoilt, b, device="cuda")
     assert 0 < result.report.fallback_blocks < result.report.blocks
-    assert "fell back to cuBLAS" in str(result.report)
+    assert "fell back to a slower kernel" in str(result.report)
     assert np.isnan(result.array[5]).all()
     assert error(np.delete(result.array, 5, 0), np.delete(exact, 5, 0)) < 3e-6
 

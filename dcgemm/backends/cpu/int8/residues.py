@@ -20,9 +20,7 @@ from dcgemm.core.arrays import Allocate, Array, DType, Piece, flops_per_term
 from dcgemm.core.region import Region, Shape, ceil_div, index
 
 _INT8 = np.dtype(np.int8)
-_PLANE_SECONDS = (
-    0.4e-9  # for an element of one plane: to make it in a pad, or to reduce and add it in a product
-)
+_PAD_SECONDS, _SUM_SECONDS = 0.45e-9, 0.7e-9  # for a byte of a block, and for one of a result's residues
 
 
 @dataclass(frozen=True)
@@ -105,9 +103,9 @@ class ResidueBackend:
             (TILE, TILE),
             itemsize,
             flop_rate=flops_per_term(self.dtype) * self.unit.rate / (planes + self.guarded),
-            pack_rate=1 / _PLANE_SECONDS,
+            pack_rate=1 / _PAD_SECONDS,
             scratch=self.fallback.model.scratch,
-            sum_seconds=planes * _PLANE_SECONDS,
+            sum_seconds=planes * _SUM_SECONDS,
             longest=LONGEST,
             unit=self.unit,
             planes=planes + 1,

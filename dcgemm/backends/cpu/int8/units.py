@@ -44,7 +44,7 @@ UNITS = PLAIN, AVX2, AVX_VNNI, AVX512_VNNI, AMX = (
     Unit(1, "AVX2", 8, 70e9, 256, 256 << 10, itemsize=2),
     Unit(2, "AVX-VNNI", 8, 150e9, 512, 512 << 10, unsigned=True),
     Unit(3, "AVX-512 VNNI", 16, 250e9, 512, 512 << 10, unsigned=True),
-    Unit(4, "AMX", 16, 600e9, 2048, 768 << 10, by_rows=True),
+    Unit(4, "AMX", 16, 750e9, 2048, 768 << 10, by_rows=True),
 )
 
 
