@@ -39,8 +39,9 @@ def no_cupy(monkeypatch):
 
 @pytest.fixture
 def plan(tmp_path):
-    def plan(n, dtype=COMPLEX64, **options):
-        a = zarr.create_array(tmp_path / "a", shape=(n, n), chunks=(2048, 2048), dtype=dtype, overwrite=True)
+    def plan(n, dtype=COMPLEX64, compressors="auto", **options):
+        sizes = {"shape": (n, n), "chunks": (2048, 2048), "compressors": compressors}
+        a = zarr.create_array(tmp_path / "a", dtype=dtype, overwrite=True, **sizes)
         options = {"threads": 16, "memory": "8GiB"} | options
         return dcgemm.gemm(a, a, tmp_path / "out", dry_run=True, **options).plan
 
@@ -100,11 +101,13 @@ class TestWithAnH100:
         assert "on the GPU" in repr(made)
 
     def test_auto_takes_residues_only_where_they_clearly_win(self, plan):
-        def kernel(n, **options):
-            return plan(n, "complex128", device="cuda", **options).to_dict()["kernel"].split(" on ")[0]
+        def kernel(compressors, **options):
+            made = plan(32768, "complex128", compressors, device="cuda", **options)
+            return made.to_dict()["kernel"].split(" on ")[0]
 
-        assert (kernel(32768), kernel(32768, method="4m")) == ("residues", "cuBLAS")
-        assert (kernel(2048), kernel(2048, method="residues")) == ("cuBLAS", "residues")
+        assert (kernel(None), kernel(None, method="4m")) == ("residues", "cuBLAS")
+        # Decompressing sets the pace, so a faster product gains little.
+        assert (kernel("auto"), kernel("auto", method="residues")) == ("cuBLAS", "residues")
 
     def test_fast_precision_is_opt_in(self, plan):
         assert plan(32768, device="cuda", precision="fast").to_dict()["kernel"].startswith("4M in fp16")
