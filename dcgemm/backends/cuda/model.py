@@ -22,9 +22,9 @@ _TILE_SECONDS = 6e-6  # to fill the ring, and to store the sums
 LAUNCH_SECONDS, _SPLIT_SECONDS = 40e-6, 80e-6
 STAGING_RATE, LINK_RATE = 5e9, 45e9
 
-# With a shorter K, cuBLAS has so few roundings that it is the more accurate.
-_LEAST_DEPTH = 256
-# Tiles per multiprocessor. With fewer, cuBLAS splits K, which makes it as fast and more accurate.
+# The error bound of a shorter K is too tight for the split.
+_LEAST_DEPTH = 64
+# Tiles of the result per multiprocessor. With fewer, cuBLAS splits K, and is as fast and more accurate.
 _LEAST_WAVES = 1.5
 _LONGEST_INTEGER_CHAIN = 256  # constant samples drifted by 3e-5 in 1,024 steps
 
@@ -81,16 +81,16 @@ class CudaModel(DeviceModel):
         return self._in_cublas(shape, depth)
 
     def suits_tensor_cores(self, shape: Shape, depth: int) -> bool:
-        if not self.route.on_tensor_cores or self._tiles(shape) < _LEAST_WAVES * self.gpu.processors:
-            return False
-        return self._on_tensor_cores(shape, depth) < self._in_cublas(shape, depth)
+        return self.route.on_tensor_cores and self._on_tensor_cores(shape, depth) < self._in_cublas(
+            shape, depth
+        )
 
-    def _tiles(self, shape: Shape) -> int:
+    def tiles(self, shape: Shape) -> int:
         return self.sum_bytes(shape) // self.sum_bytes((1, 1))
 
     def _on_tensor_cores(self, shape: Shape, depth: int) -> float:
         tile = _TILE_SECONDS + halves.stages(depth, self.route) * _STAGE_SECONDS[self.route]
-        return LAUNCH_SECONDS + ceil_div(self._tiles(shape), self.gpu.processors) * tile
+        return LAUNCH_SECONDS + ceil_div(self.tiles(shape), self.gpu.processors) * tile
 
     def _in_cublas(self, shape: Shape, depth: int) -> float:
         *batch, m, n = shape
@@ -127,6 +127,8 @@ def choose_route(dtype: DType, gpu: Gpu, shape: Shape, depth: int, fast: bool, m
     if method == "3m" and dtype.kind == "c":
         plain, split = Route.CUBLAS_3M, Route.SPLIT_3M
     if dtype != np.complex64 or not gpu.has_kernels or depth < _LEAST_DEPTH:
+        return plain
+    if CudaModel.of(dtype, gpu, split).tiles(shape) < _LEAST_WAVES * gpu.processors:
         return plain
     *batch, m, n = shape
 

@@ -39,13 +39,11 @@ def multiply(
         return planes.reshape(3, *values.shape)
 
     def separated(values: DeviceArray) -> DeviceArray:
-        if values.strides[-2] < values.strides[-1]:
-            return separated(values.mT).mT
-        planes = planes_like(values)
-        elements.launch(
-            kernels["separate"], values.size, values.data.ptr, elements.box(values), planes.data.ptr
-        )
-        return planes
+        # It must not call itself: that cycle would hold the scratch until Python next collects garbage.
+        dense = values.mT if (flipped := values.strides[-2] < values.strides[-1]) else values
+        planes = planes_like(dense)
+        elements.launch(kernels["separate"], dense.size, dense.data.ptr, elements.box(dense), planes.data.ptr)
+        return planes.mT if flipped else planes
 
     products = planes_like(result)
     for left, right, product in zip(separated(a), separated(b), products, strict=True):
