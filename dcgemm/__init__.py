@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from dcgemm.api.series import series
     from dcgemm.api.transpose import transpose
     from dcgemm.api.verify import verify
+    from dcgemm.api.views.files import raw, recording
     from dcgemm.api.views.generated import fourier, generated
+    from dcgemm.api.views.joining import concatenate, stack
     from dcgemm.api.views.samples import samples
     from dcgemm.api.views.steering import steering
     from dcgemm.api.views.view import View, open
@@ -33,6 +35,7 @@ __all__ = [
     "Verdict",
     "View",
     "__version__",
+    "concatenate",
     "fourier",
     "gemm",
     "generated",
@@ -42,8 +45,11 @@ __all__ = [
     "open",
     "operator",
     "quadform",
+    "raw",
+    "recording",
     "samples",
     "series",
+    "stack",
     "steering",
     "symm",
     "transpose",
@@ -56,10 +62,14 @@ __all__ = [
 _MODULES = {
     "Verdict": "verify",
     "View": "views.view",
+    "concatenate": "views.joining",
     "fourier": "views.generated",
     "generated": "views.generated",
     "open": "views.view",
+    "raw": "views.files",
+    "recording": "views.files",
     "samples": "views.samples",
+    "stack": "views.joining",
     "steering": "views.steering",
     "symm": "hemm",
 }

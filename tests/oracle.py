@@ -25,6 +25,16 @@ def stored(store, values, **options):
     return array
 
 
+class Sliceable:
+    """An array of some other library."""
+
+    def __init__(self, values):
+        self._values, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def __getitem__(self, key):
+        return self._values[key]
+
+
 def snapshot(folder):
     """Everything below a folder: the bytes of each file, and None for each folder."""
     return {

@@ -12,7 +12,7 @@ from dcgemm.core.options import Options
 from dcgemm.dashboard.monitor import monitoring
 from dcgemm.dashboard.state import Title
 from dcgemm.io.formats.csr import is_sparse, open_csr
-from dcgemm.io.formats.lazy import DaskSource
+from dcgemm.io.lazy.staged import DaskSource
 from dcgemm.io.operand import Operand
 from dcgemm.io.outputs.destination import open_output
 from dcgemm.io.outputs.group import Member

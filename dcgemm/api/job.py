@@ -26,12 +26,12 @@ from dcgemm.core.options import Options, checked, label
 from dcgemm.errors import InputTypeError, InputValueError, OperandChangedError
 from dcgemm.io.checkpoint.lease import Lease
 from dcgemm.io.formats.array import ArraySource
-from dcgemm.io.formats.lazy import DaskSource
-from dcgemm.io.opening import ZarrGroup
+from dcgemm.io.lazy.staged import DaskSource
 from dcgemm.io.operand import Operand
 from dcgemm.io.outputs.destination import open_output, refuse_overlap
 from dcgemm.io.outputs.group import GroupOutput
 from dcgemm.io.zarr.metadata import Json
+from dcgemm.io.zarr.opening import ZarrGroup
 from dcgemm.runtime import job as runtime
 from dcgemm.runtime.memory import naming_least_budget
 from dcgemm.runtime.operation import Operation

@@ -9,8 +9,8 @@ from dcgemm.core.arrays import Array
 from dcgemm.core.units import Units, as_attributes
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.formats.planned import PlannedSource
-from dcgemm.io.opening import ZarrGroup
 from dcgemm.io.zarr.coordinates import Coordinates
+from dcgemm.io.zarr.opening import ZarrGroup
 from dcgemm.runtime.plan import Plan
 from dcgemm.runtime.reporting.report import Report
 from dcgemm.runtime.workers.info import require_room

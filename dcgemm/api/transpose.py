@@ -16,8 +16,8 @@ from dcgemm.api.result import Result
 from dcgemm.api.types import CallOptions, OperandLike, OutLike, SparseLike
 from dcgemm.core.options import checked, integers
 from dcgemm.errors import InputTypeError
-from dcgemm.io.opening import ZarrArray
 from dcgemm.io.operand import Operand
+from dcgemm.io.zarr.opening import ZarrArray
 from dcgemm.runtime.operation import Operation
 
 

@@ -6,6 +6,7 @@ from dcgemm.api.convert import RawFormat, convert
 from dcgemm.cli.printing import show
 from dcgemm.core.options import Options
 from dcgemm.io.inspection import describe
+from dcgemm.view_flags import with_views
 
 
 def run(
@@ -19,7 +20,8 @@ def run(
     **options: Any,
 ) -> None:
     lengths = None if shape is None else tuple(length for given in shape for length in given)
-    convert(source, out, RawFormat(dtype, lengths, offset, order), **options)
+    options = with_views({"source": source} | options)
+    convert(options.pop("source"), out, RawFormat(dtype, lengths, offset, order), **options)
     facts = describe(out, Options.parse(options))
     entries = f" with {facts['entries']:,} entries" if "entries" in facts else ""
     summary = (

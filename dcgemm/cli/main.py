@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -22,10 +22,21 @@ from dcgemm.errors import DcgemmError, InputError
 from dcgemm.version import __version__
 from dcgemm.view_flags import FLAGS
 
-_CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite progress storage_options"
+_CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite missing progress storage_options"
 _PRODUCTS = "gemm", "herk", "hemm", "symm", "quadform", "transpose", "series"
 # How the flags end whose values may begin with a minus.
-_SIGNED = ("--alpha", "--beta", "--shape", "--functions", "-axes", "-slice", "-split", "-width")
+_SIGNED = (
+    "--alpha",
+    "--beta",
+    "--shape",
+    "--functions",
+    "-axes",
+    "-slice",
+    "-split",
+    "-merge",
+    "-join",
+    "-width",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -103,7 +114,10 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--verbose", action="store_true", help="log the plan, the phases and the progress")
         return sub
 
-    operand, out = "a Zarr array or a .npy file", ("out", "the Zarr array to create")
+    operand, out = (
+        "a Zarr array, .npy file, FILE.h5/DATASET or recording",
+        ("out", "the Zarr array to create"),
+    )
     factors = ("a", operand), ("b", operand)
     gemm = command("gemm", "compute alpha*op(A)*op(B) + beta*C", *factors, out)
     verify = command("verify", "check a stored product with random probes", *factors, ("result", operand))
@@ -143,6 +157,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="such as 'sin 1,0,-0.5'",
     )
     _add_options(series)
+    _add_views(series, "x")
 
     plan = command("plan", "plan a product from its sizes, to choose a cluster for it")
     plan.add_argument("--shape", type=_typed(count), nargs=3, required=True, metavar=("M", "N", "K"))
@@ -164,13 +179,17 @@ def build_parser() -> argparse.ArgumentParser:
         "info", "show an array's shape, chunks and progress, and how it was made", ("path", operand)
     )
     _add_options(info, "storage_options")
+    _add_views(info, ["path"])
 
-    convert = command("convert", "copy a .npy, .npz, .mtx or raw file to Zarr", ("source", "the file"), out)
+    convert = command(
+        "convert", "copy an operand, or a .npz, .mtx or raw file, to Zarr", ("source", operand), out
+    )
     convert.add_argument("--dtype", metavar="TYPE", help="of raw binary, such as complex64 or '>c16'")
     convert.add_argument("--shape", type=_typed(integers), nargs="+", metavar="N", help="one may be -1")
     convert.add_argument("--offset", type=int, default=0, metavar="BYTES", help="a header to skip")
     convert.add_argument("--order", type=str.upper, choices="CF", default="C", help="F is column-major")
     _add_options(convert, _CONVERT_OPTIONS)
+    _add_views(convert, ["source"])
 
     profile = command(
         "profile",
@@ -205,7 +224,7 @@ def _add_scalars(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--beta", type=_typed(_number), metavar="Z", help="scales C")
 
 
-def _add_views(parser: argparse.ArgumentParser, operands: str) -> None:
+def _add_views(parser: argparse.ArgumentParser, operands: Iterable[str]) -> None:
     for name in operands:
         group = parser.add_argument_group(f"view {name.upper()}, in this order")
         for flag, (metavar, text) in FLAGS.items():

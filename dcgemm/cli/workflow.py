@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from dcgemm.cli.printing import show
-from dcgemm.view_flags import FLAGS
+from dcgemm.view_flags import FLAGS, with_views
 
 OPTIONS = (
     "memory client scheduler_file threads device device_memory precision method dtype attrs overwrite "
@@ -20,6 +20,8 @@ _FLAGS = {
     "weights": ("PATH", "an array of weights; zero is a flag"),
     "weight_axes": ("NAME,NAME", "the axes of the flags and weights, if they are not the input's"),
     "exclude": ("N,N", "antennas or coils to leave out, counted from 0"),
+    "input_raw": FLAGS["raw"],
+    "input_join": FLAGS["join"],
     "input_samples": FLAGS["samples"],
     "input_slice": FLAGS["slice"],
     "integrate": ("N", "samples in each integration (default: all)"),
@@ -41,7 +43,8 @@ _FLAGS = {
     "energy": ("SHARE", "or keep as many as hold this share (default: 0.95)"),
     "noise": ("PATH", "a noise scan, (coil, sample), with which to whiten"),
 }
-_VOLTAGES = "voltages", "a Zarr array or .npy file with the axes time, antenna and perhaps channel"
+_VIEWS = "input_raw input_join input_samples input_slice"
+_VOLTAGES = "voltages", "a recording, or an array with the axes time, antenna and perhaps channel"
 WORKFLOWS = {
     "correlate": (
         "correlate antenna voltages into visibilities",
@@ -69,13 +72,14 @@ WORKFLOWS = {
 def add_arguments(parser: argparse.ArgumentParser, data: tuple[str, str], own: str) -> None:
     parser.add_argument("input", nargs="?", metavar=data[0].upper(), help=data[1])
     parser.add_argument("--simulate", nargs="?", const=True, metavar="SIZE", help="make the input instead")
-    for flag in f"out plot {own} axes flags weights weight_axes exclude input_samples input_slice".split():
+    for flag in f"out plot {own} axes flags weights weight_axes exclude {_VIEWS}".split():
         metavar, text = _FLAGS[flag]
         kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
         parser.add_argument(f"--{flag.replace('_', '-')}", help=text, **kind)
 
 
 def run(workflow: str, as_json: bool, **arguments: Any) -> None:
+    arguments = with_views(arguments)
     data = arguments.pop("input")
     given = {name: value for name, value in arguments.items() if value is not None}
     outcome = importlib.import_module(f"dcgemm.workflows.{workflow}").run(data, **given)

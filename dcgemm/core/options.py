@@ -53,11 +53,11 @@ def _extents(value: Any) -> tuple[int, ...]:
     return tuple(map(count, _items(value)))
 
 
-def _names(value: Any) -> tuple[str, ...]:
-    names = tuple(_items(value))
-    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+def names(value: Any) -> tuple[str, ...]:
+    found = tuple(_items(value))
+    if not all(isinstance(name, str) for name in found) or len(set(found)) < len(found):
         raise ValueError("expected a different name for each axis")
-    return names
+    return found
 
 
 def _mapping(value: Any) -> dict[str, Any]:
@@ -136,7 +136,7 @@ class Options:
     chunks: tuple[int, ...] | None = _option(None, _extents, "N,N", "chunks of a new output")
     shards: tuple[int, ...] | None = _option(None, _extents, "N,N", "shards of a new output")
     compressors: Any = _option(None, _as_given, "NAME", "compress a new output: zstd, blosc or gzip")
-    dims: tuple[str, ...] | None = _option(None, _names, "NAME,NAME", "names of the output's axes")
+    dims: tuple[str, ...] | None = _option(None, names, "NAME,NAME", "names of the output's axes")
     attrs: dict[str, Any] | None = _option(None, _attributes, "JSON", "attributes of a new output")
     overwrite: bool = _option(False, _switch, None, "replace a Zarr array or another call's output")
     missing: str = _option("fill", _one_of("fill", "error"), "RULE", "an absent chunk is fill or an error")

@@ -38,6 +38,11 @@ def within(region: Region, outer: Region) -> Region:
     return tuple(range(r.start - o.start, r.stop - o.start) for r, o in zip(region, outer, strict=True))
 
 
+def along(region: Region, axis: int, *spans: range) -> Region:
+    """Replace the span of one axis by any number of others."""
+    return (*region[:axis], *spans, *region[axis + 1 :])
+
+
 def unbroadcast(region: Region, shape: Shape) -> Region:
     """Give the part of an array of this shape that broadcasts to the region."""
     return tuple(range(1) if length == 1 else span for span, length in zip(region, shape, strict=True))

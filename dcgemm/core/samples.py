@@ -1,5 +1,7 @@
 """Complex samples that are narrower than any complex type. They travel as records until they are used."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dcgemm.core.arrays import Array, DType, Reused
@@ -7,6 +9,7 @@ from dcgemm.core.arrays import Array, DType, Reused
 # The field's name says which part is in the high four bits, and which code stands for zero.
 _NIBBLES = {f"{order}{offset}": (order == "ri", offset) for order in ("ri", "ir") for offset in (0, 8)}
 _EXACT_IN_SINGLE = 2**24 // 2**16  # terms, of which none is greater than 255²
+_LOOKED_UP = 1 << 15  # bytes at a time, since NumPy makes an index of 64 bits of each
 _BYTE_PAIR = np.dtype([("re", np.int8), ("im", np.int8)])
 
 
@@ -89,3 +92,19 @@ def _unpack(words: Array, codes: Array, real_is_high: bool, offset: int) -> None
         words.byteswap(inplace=True)
     parts = words[..., np.newaxis].view(np.int8)
     parts -= 8
+
+
+def code_table(levels: Sequence[float], high_first: bool) -> Array:
+    """Give the numbers that each of the 256 bytes holds, as int8 if that holds the levels of all codes."""
+    bits, values = len(levels).bit_length() - 1, np.array(levels)
+    shifts = np.arange(0, 8, bits)[:: -1 if high_first else 1]
+    narrow = ((values % 1 == 0) & (values >= -128) & (values < 128)).all()
+    return np.asarray(values[np.arange(256)[:, None] >> shifts & len(levels) - 1], "i1" if narrow else "f4")
+
+
+def decode(codes: Array, table: Array, target: Array) -> Array:
+    """Look up each byte in a `code_table`. The target is contiguous, and has the table's last axis too."""
+    flat, rows = codes.reshape(-1), target.reshape(-1, table.shape[1])
+    for start in range(0, flat.size, _LOOKED_UP):
+        table.take(flat[start : start + _LOOKED_UP], 0, rows[start : start + _LOOKED_UP], "clip")
+    return target

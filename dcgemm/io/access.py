@@ -99,7 +99,7 @@ def trial_of(path: str, options: Options) -> Iterator[Trial]:
         is_file = location.folder and not location.folder.is_dir()
         is_array = is_file or node_type(location) == "array" or location.exists(MARKER)
     if is_array:
-        yield ArrayTrial(open_path("the array", path, options)[0])
+        yield ArrayTrial(open_path("the array", path, options).stored)
         return
     folder = location.child(f".dcgemm-doctor-{uuid.uuid4().hex}")
     try:

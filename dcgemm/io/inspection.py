@@ -13,18 +13,21 @@ from dcgemm.io.checkpoint.keeper import owner
 from dcgemm.io.checkpoint.marker import Marker, read_marker
 from dcgemm.io.checkpoint.provenance import record_in
 from dcgemm.io.formats.csr import is_sparse, open_group
-from dcgemm.io.opening import find_array, locate_input, open_path
+from dcgemm.io.formats.hdf5_chunks import Hdf5Source
+from dcgemm.io.labels import as_json, coordinates
+from dcgemm.io.opening import open_file
+from dcgemm.io.operand import Operand
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.metadata import codecs_of, planned_array, stored_attributes, stored_unit
+from dcgemm.io.zarr.opening import find_array, locate_input
 from dcgemm.io.zarr.source import ZarrSource
 
 
 def describe(path: str, options: Options) -> dict[str, Any]:
+    if (operand := open_file("the array", path, options)) is not None:
+        return describe_operand(operand)
     location = locate_input("the array", path, options)
-    if location.folder and location.folder.is_file():
-        source, file = open_path("the array", path, options)
-        return _basics(file, "npy", source.layout.shape, source.dtype)
     with storage_errors(f"opening {location}"):
         marker, writer, record = None, None, record_in(stored_attributes(location))
         with contextlib.suppress(PermissionError):  # what S3 says of absent keys, to those who may not list
@@ -57,6 +60,19 @@ def describe(path: str, options: Options) -> dict[str, Any]:
             "dims": list(stored.dimension_names) if any(stored.dimension_names) else None,
             "made": (marker.record if marker else record) or None,
         }
+
+
+def describe_operand(operand: Operand) -> dict[str, Any]:
+    layout, names = operand.stored.layout, [label.name for label in operand.labels]
+    facts = _basics(str(operand.place), operand.format or "Zarr", layout.shape, operand.stored.dtype)
+    more = {
+        "files": len(operand.places) if operand.other_places else None,
+        "chunks": list(operand.stored.chunks) if isinstance(operand.stored, Hdf5Source) else None,
+        "dims": names if any(names) else None,
+        "coordinates": list(coordinates(operand.labels, [*map(str, names)])),
+        "attrs": as_json(operand.attrs),
+    }
+    return facts | {name: value for name, value in more.items() if value}
 
 
 def _progress(location: Location, marker: Marker, array: "zarr.Array[Any]") -> float:

@@ -1,5 +1,7 @@
 """Names and coordinates of axes, on their way from the operands to the result."""
 
+import json
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -92,6 +94,36 @@ def matched(what: str, first: AxisLabel, second: AxisLabel) -> AxisLabel:
     return AxisLabel(first.name or second.name, index, {**new, **first.others})
 
 
+def end_to_end(parts: Sequence[tuple[str, AxisLabel]]) -> AxisLabel:
+    """Label an axis that is joined from those of several operands, each given with its name."""
+    along = [{None: label.index, **label.others} for _, label in parts]
+    found = {}
+    for key in {key: None for each in along for key, variable in each.items() if variable is not None}:
+        for (name, label), each in zip(parts, along, strict=True):
+            if each.get(key) is None:
+                raise InputValueError(f"{name} lacks the coordinate {key or label.name!r}, which others have")
+            if each[key].attrs.get("units") != along[0][key].attrs.get("units"):
+                raise InputValueError(f"{name} has other units of {key or label.name!r} than {parts[0][0]}")
+        variables = [each[key].to_base_variable() for each in along]
+        found[key] = variables[0].concat(variables, variables[0].dims[0])
+    return AxisLabel(
+        next((label.name for _, label in parts if label.name), None), found.pop(None, None), found
+    )
+
+
+def merged(labels: Labels, shape: Sequence[int], name: str | None) -> AxisLabel:
+    """Label the axis that several make. Their coordinates run along it, as after xarray's `stack`."""
+    others = {}
+    for axis, label in enumerate(labels):
+        for key, variable in {label.name: label.index, **label.others}.items():
+            if variable is not None:
+                values = np.tile(
+                    variable.values.repeat(math.prod(shape[axis + 1 :])), math.prod(shape[:axis])
+                )
+                others[key] = type(variable.to_base_variable())(str(name), values, variable.attrs)
+    return AxisLabel(name, others.pop(name, None), others)
+
+
 def refuse_swapped(what: str, first: Labels, second: Labels) -> None:
     """Axes are paired by position, which cannot be meant if two of them have changed places."""
     pairs = {(x.name, y.name) for x, y in zip(first, second, strict=True) if x.name and y.name}
@@ -125,6 +157,12 @@ def coordinates(labels: Labels, dims: Sequence[str]) -> dict[str, tuple[str, Any
         for name, variable in label.others.items():
             found[_unused(str(name), [*dims, *found])] = dim, variable.values, variable.attrs
     return found
+
+
+def as_json(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn NumPy's values into Python's, and anything else that JSON lacks into text."""
+    text = json.dumps(dict(attributes), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    return dict(json.loads(text, parse_constant=str))
 
 
 def _unused(name: str, taken: Sequence[str]) -> str:

@@ -1,130 +1,72 @@
-"""Turns paths and Zarr arrays into sources, and says what is wrong with those that are not usable."""
+"""Turns a path into an operand, whichever format it leads to."""
 
 import os
 from dataclasses import replace
-from typing import Any
-
-import zarr
+from pathlib import Path
 
 from dcgemm.core.options import Options
-from dcgemm.errors import InputNotFoundError, InputTypeError, InputValueError
-from dcgemm.io.checkpoint.marker import MARKER
-from dcgemm.io.checkpoint.provenance import record_in
+from dcgemm.errors import InputValueError
 from dcgemm.io.formats.binary import open_npy
-from dcgemm.io.source import Source
-from dcgemm.io.storage.kinds import locate_in_zip
-from dcgemm.io.storage.location import Location
+from dcgemm.io.formats.files import InputFile, is_pattern, local_files
+from dcgemm.io.formats.hdf5 import is_hdf5, open_hdf5
+from dcgemm.io.labels import AxisLabel
+from dcgemm.io.operand import Operand
+from dcgemm.io.recordings.opening import format_of, open_recording
+from dcgemm.io.recordings.timeline import Reading
+from dcgemm.io.storage.location import Location, is_url, local_path
 from dcgemm.io.storage.retry import storage_errors
-from dcgemm.io.zarr.groups import members, node_type
-from dcgemm.io.zarr.keys import check_chunk_keys
-from dcgemm.io.zarr.metadata import (
-    Json,
-    check_codecs,
-    check_current,
-    is_packed,
-    metadata_document,
-    stored_array,
-    stored_attributes,
-)
+from dcgemm.io.zarr.opening import locate_input, open_at
 from dcgemm.io.zarr.source import ZarrSource
 
-ZarrArray = zarr.Array
-ZarrGroup = zarr.Group
+
+def open_path(name: str, path: str, options: Options, out: Location | None = None) -> Operand:
+    """Open what a path or URL leads to. It may be unfinished only if it is `out`, which has the last word."""
+    if (found := open_file(name, path, options)) is not None:
+        return found
+    return of_zarr(open_at(name, locate_input(name, path, options), options, out)).decoded()
 
 
-def open_path(name: str, path: str, options: Options, out: Location | None = None) -> tuple[Source, str]:
-    """A source, and where it is. It may be unfinished only if it is `out`, which then has the last word."""
-    location = locate_input(name, path, options)
-    if location.folder and os.path.isfile(file := location.url):
-        with storage_errors(f"{name}: opening {file}"):
-            if not is_npy(file):
-                raise InputValueError(
-                    f"{name}: {file} is neither a Zarr array nor a .npy file. "
-                    "`dcgemm convert` turns raw binary into Zarr"
-                )
-            return open_npy(name, file), file
-    array = find_array(name, location)
-    return _source(name, array, location, dict(array.attrs), options, out), location.place
-
-
-def locate_input(name: str, path: str, options: Options) -> Location:
-    """Find the place that a path or URL names, which may be a zipped Zarr store or lie inside one."""
-    location = Location.parse(path, options.storage_options)
-    with storage_errors(f"{name}: opening {location}"):
-        return (location.folder and locate_in_zip(location.folder)) or location
-
-
-def is_npy(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(6) == b"\x93NUMPY"
-
-
-def open_zarr(name: str, array: "zarr.Array[Any]", options: Options, out: Location | None) -> ZarrSource:
-    location = Location.of(array)
-    check_current(name, array, location)
-    with storage_errors(f"{name}: opening {location}"):
-        check_chunk_keys(name, array, location)
-        return _source(name, array, location, stored_attributes(location), options, out)
-
-
-def _source(
-    name: str,
-    array: "zarr.Array[Any]",
-    location: Location,
-    attributes: Json,
-    options: Options,
-    out: Location | None,
-) -> ZarrSource:
-    if is_unfinished(attributes) and str(location) != str(out):
-        raise _never_finished(name, location)
-    source = ZarrSource.at(name, array, location, options)
-    # In Zarr v2, xarray keeps the marker for no data as the fill value. Zero is also Zarr's default there.
-    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes and source.dtype.kind in "iufc":
-        fill = array.metadata.fill_value
-        attributes = {"_FillValue": fill if fill or is_packed(attributes) else None} | attributes
-    return replace(source, attributes=attributes)
-
-
-def _never_finished(name: str, location: Location) -> InputValueError:
-    return InputValueError(
-        f"{name}: {location} is an output that was never finished. Repeat the call that began it"
+def of_zarr(source: ZarrSource) -> Operand:
+    operand = Operand.of(source.name, source, source.location.place)
+    return replace(
+        operand, stored_labels=tuple(map(AxisLabel, source.dimension_names)), attrs=source.attributes
     )
 
 
-def location_behind(wrapper: Any) -> Location | None:
-    """Where a Zarr array is stored, looking through the layers that xarray wraps it in."""
-    while type(wrapper).__module__.startswith("xarray"):
-        wrapper = wrapper.get_array() if hasattr(wrapper, "get_array") else getattr(wrapper, "array", None)
-    return Location.of(wrapper) if isinstance(wrapper, zarr.Array) else None
-
-
-def check_origin(name: str, location: Location) -> None:
-    """Raise if the array from which a lazy operand reads is unfinished, or would be misread."""
-    with storage_errors(f"{name}: opening {location}"):
-        if is_unfinished(stored_attributes(location)):
-            raise _never_finished(name, location)
-        if (array := stored_array(name, location)) is not None:
-            check_chunk_keys(name, array, location)
-
-
-def is_unfinished(attributes: Json) -> bool:
-    return bool(record_in(attributes).get("unfinished"))
-
-
-def find_array(name: str, location: Location) -> "zarr.Array[Any]":
-    with storage_errors(f"{name}: opening {location}"):
-        if (array := stored_array(name, location)) is not None:
-            check_codecs(name, location, metadata_document(array))
-            check_chunk_keys(name, array, location)
-            return array
-        if node_type(location) == "group":
-            arrays = [key for key, known in members(location).items() if known.get("node_type") == "array"]
-            raise InputTypeError(
-                f"{name}: {location} is a Zarr group. Name one of its arrays: {', '.join(arrays) or 'none'}"
+def open_file(name: str, path: str, options: Options) -> Operand | None:
+    """Open a path that is, or reaches into, a local file of another format than Zarr."""
+    if is_url(path):
+        return None
+    if is_pattern(path):
+        found = local_files(path)
+        if not os.path.isfile(found[0]) or not format_of(InputFile.at(name, found[0])):
+            raise InputValueError(
+                f"{name}: only a recording's files join by themselves. For those that match {path}, name an "
+                "axis "
+                "with dcgemm.concatenate, dcgemm.stack or the flag --*-join"
             )
-        if location.exists(MARKER):
-            raise _never_finished(name, location)
-        remedy = ". If that is a zip file, download it" * (
-            not location.folder and location.name.endswith(".zip")
-        )
-        raise InputNotFoundError(f"{name}: there is no Zarr array or .npy file at {location}{remedy}")
+        return open_recording([InputFile.at(name, file) for file in found], Reading(options.missing))
+    whole = Path(local_path(path))
+    outer = next((part for part in (whole, *whole.parents) if os.path.isfile(part)), None)
+    if outer is None:
+        return None
+    file, inside = InputFile.at(name, str(outer)), "/".join(whole.relative_to(outer).parts)
+    with storage_errors(f"{name}: opening {outer}"):
+        if is_npy(file) and not inside:
+            return replace(Operand.of(name, open_npy(file), file.path), format="npy")
+        if is_hdf5(file):
+            return open_hdf5(file, inside, options).decoded()
+        if format_of(file) and not inside:
+            return open_recording([file], Reading(options.missing))
+    if file.head(3) == b"CDF":
+        raise InputValueError(f"{file} is netCDF-3. Open it with xarray, or rewrite it with `nccopy -k nc4`")
+    if inside or not locate_input(name, path, options).folder:
+        return None
+    raise InputValueError(
+        f"{file} is neither a Zarr array nor a .npy file, HDF5 or a recording. "
+        "For raw binary, use dcgemm.raw or the flag --*-raw, or give --dtype and --shape to `dcgemm convert`"
+    )
+
+
+def is_npy(file: InputFile) -> bool:
+    return file.head(6) == b"\x93NUMPY"

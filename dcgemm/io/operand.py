@@ -1,16 +1,18 @@
 """An operand: a source, with its labels and the place where it is stored."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dcgemm.core.layout import Axes
 from dcgemm.core.region import Shape
-from dcgemm.core.units import Units
+from dcgemm.core.units import Units, units_in
 from dcgemm.io.checkpoint.fingerprint import digest
-from dcgemm.io.formats.lazy import DaskSource
 from dcgemm.io.labels import AxisLabel, Labels, view_labels
+from dcgemm.io.lazy.staged import DaskSource
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView, leaves
+from dcgemm.io.views.decoded import APPLIED, decoded
 from dcgemm.io.views.elementwise import unexpanded
 from dcgemm.io.views.masked import narrowed
 
@@ -28,8 +30,10 @@ class Operand:
     view: Source | None = None  # what the operation reads, if more is done to it than `axes` say
     steps: str = ""  # by which the caller made `stored` a view, as text
     deliberate: bool = False  # the caller opened it as a view
-    other_places: tuple[str, ...] = ()  # of that view's weights
+    other_places: tuple[str, ...] = ()  # of its other files, and of that view's weights
     units: Units = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    format: str = ""  # of its files, unless that is Zarr
 
     @property
     def source(self) -> Source:
@@ -67,6 +71,14 @@ class Operand:
         """Make one that has no labels."""
         axes = tuple(range(len(source.layout.shape)))
         return cls(name, source, place, (AxisLabel(),) * len(axes), axes, steps=steps)
+
+    def decoded(self) -> "Operand":
+        """Apply what its attributes say of its numbers."""
+        values = decoded(self.name, self.stored, self.attrs) or self.stored
+        attrs = {
+            key: value for key, value in self.attrs.items() if key not in (*APPLIED, "_ARRAY_DIMENSIONS")
+        }
+        return replace(self, stored=values, units=self.units or units_in(attrs), attrs=attrs)
 
     def describe(self) -> dict[str, Any]:
         viewed = {"view": self.steps} if self.steps else {}

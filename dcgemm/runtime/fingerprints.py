@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.formats.binary import FileSource
 from dcgemm.io.formats.csr import Csr
+from dcgemm.io.formats.hdf5_chunks import Hdf5Source
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import SourceView, leaves
@@ -54,5 +55,7 @@ def _identity(source: Source) -> Hashable:
         case ArraySource(values):
             return values.__array_interface__["data"], values.shape, values.strides, values.dtype
         case FileSource():
-            return source.path, source.offset, source.dtype, source.shape
+            return source.file.path, source.offset, source.dtype, source.shape, source.frame
+        case Hdf5Source():
+            return source.file.path, source.dataset
     return id(source)

@@ -18,14 +18,14 @@ from dcgemm.core.options import Options
 from dcgemm.core.region import Region, Shape, size_of, whole
 from dcgemm.errors import ComputeError, InputValueError, OperandChangedError
 from dcgemm.io.checkpoint.keeper import LeaseKeeper, held
-from dcgemm.io.formats.lazy import DaskSource
 from dcgemm.io.formats.planned import PlannedSource
-from dcgemm.io.opening import open_zarr
+from dcgemm.io.lazy.staged import DaskSource
 from dcgemm.io.operand import Operand
 from dcgemm.io.outputs.protocol import Contents
 from dcgemm.io.storage.location import Location
 from dcgemm.io.views.base import leaves
 from dcgemm.io.zarr.metadata import Json
+from dcgemm.io.zarr.opening import open_zarr
 from dcgemm.runtime.cluster import Cluster
 from dcgemm.runtime.connect import connect
 from dcgemm.runtime.executor import Executor
@@ -41,6 +41,7 @@ from dcgemm.runtime.workers.info import Workers, describe_worker
 
 State = Callable[[Options], Operation[Any]]
 """Checks a call and opens its operands. It is called again, with other budgets, if the first is too small."""
+_MOST_LISTED = 4  # places of one operand
 
 
 class Performed(NamedTuple):
@@ -104,7 +105,7 @@ class Job:
             self._staging.store(lazy, self.cluster)
 
     def begin_step(self, name: str, operands: Iterable[Operand], plan: Plan | None) -> None:
-        self.emit(events.StepBegan(name, {x.name: ", ".join(x.places) or None for x in operands}, plan))
+        self.emit(events.StepBegan(name, {x.name: _listed(x.places) for x in operands}, plan))
 
     def plan(self, state: State, options: Options) -> Performed:
         """Plan an operation without looking at its output. A budget other than the job's is supposed."""
@@ -190,6 +191,11 @@ class Job:
         if not verdict.ok:
             raise ComputeError(f"the finished result fails its check. {verdict}")
         return verdict.to_dict()
+
+
+def _listed(places: Sequence[str]) -> str | None:
+    more = f" and {len(places) - _MOST_LISTED:,} more" * (len(places) > _MOST_LISTED)
+    return ", ".join(places[:_MOST_LISTED]) + more or None
 
 
 def _stated(state: State, options: Options) -> Operation[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from dcgemm.core.region import ceil_div, size_of, whole
 from dcgemm.errors import ComputeError, InputError, InputNotFoundError
-from dcgemm.io.formats.lazy import DaskSource
+from dcgemm.io.lazy.staged import DaskSource
 from dcgemm.io.operand import Operand
 from dcgemm.io.views.base import reached
 from dcgemm.io.zarr.scratch import StoreTarget, created

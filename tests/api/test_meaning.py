@@ -76,7 +76,7 @@ def test_an_update_in_place_keeps_what_has_no_data(out):
 def test_a_marker_that_cannot_be_applied_is_refused(tmp_path):
     with raises(ValueError, "a: scale_factor='big'"):
         dcgemm.gemm(stored(tmp_path / "a", [1], attributes={"scale_factor": "big"}), [1])
-    with raises(TypeError, "_FillValue.*half a byte"):
+    with raises(TypeError, "_FillValue.*part of a byte"):
         dcgemm.samples(stored(tmp_path / "b", [1], dtype="uint8", attributes={"_FillValue": 255}), "ci4")
     dcgemm.transpose(scipy.sparse.eye_array(2, format="csr"), tmp_path / "csr")
     zarr.open_array(tmp_path / "csr/data").attrs["scale_factor"] = 2

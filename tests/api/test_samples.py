@@ -109,7 +109,7 @@ def test_integers_that_look_like_pairs_are_warned_of():
     [
         (noise((4, 3)), "pairs", {}, ValueError, "a last axis of 2"),
         (noise((4, 2), "uint8"), "pairs", {}, TypeError, "signed integers or floats"),
-        (noise((4, 2)), "pairs", {"offset": 8}, ValueError, "concerns the format 'ci4'"),
+        (noise((4, 2)), "pairs", {"order": "ir"}, ValueError, "concerns the format 'ci4'"),
         (noise(4, "int16"), "ci4", {}, TypeError, "needs uint8 or int8"),
         (noise(4), "ci4", {"offset": 7}, ValueError, "offset=7"),
         (noise(4), "ci4", {"order": "big"}, ValueError, "order='big'"),
@@ -139,7 +139,7 @@ def test_the_command_line_makes_views(tmp_path, capsys):
         ("--a-slice", "1:2:3:4", "expected INDEX"),
         ("--a-slice", "__import__('os')", "expected INDEX"),
         ("--a-split", "0", "expected AXIS,LENGTH"),
-        ("--a-samples", "ci4,bits=4", "expected FORMAT"),
+        ("--a-samples", "ci4,width=4", "expected FORMAT"),
         ("--a-axes", "0,1", "each of the view's 4 axes"),
         ("--c-axes", "0,1", "without --c"),
     ]:

@@ -3,10 +3,13 @@
 import itertools
 import math
 import pickle
+import time
 import tracemalloc
 from typing import Any, NamedTuple
 
 import cloudpickle
+import dask.array as da
+import h5py
 import numpy as np
 import pytest
 import scipy.sparse
@@ -23,7 +26,8 @@ from dcgemm.io.formats.row_pointers import by_rows
 from dcgemm.io.source import read_whole
 from dcgemm.io.views.base import reached
 from dcgemm.io.views.triangles import Mirrored
-from tests.oracle import mirrored, stored
+from tests import recordings
+from tests.oracle import Sliceable, mirrored, stored
 
 
 def opened(given):
@@ -37,6 +41,29 @@ def saved(path, values):
 
 def view(path, values):
     return dcgemm.open(stored(path, values, chunks=(5, 7, 2)[: values.ndim]))
+
+
+def written(path, values, header=b""):
+    path.write_bytes(header + values.tobytes())
+    return path
+
+
+def framed(path, values, header, payload):
+    return written(path, np.pad(values.view("u1").reshape(-1, payload), [(0, 0), (header, 0)]))
+
+
+def codes(path, x):
+    return dcgemm.samples(view(path, x.astype("u1")), "real", levels=(-1, 1), bit_order="big")
+
+
+def in_hdf5(path, values, **options):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("group/x", data=values, **options)
+    return path / "group/x"
+
+
+def vdif(path, x):
+    return written(path.with_suffix(".vdif"), recordings.vdif_frames(x.astype("u1").reshape(-1, 3, 2), 8))
 
 
 def pointers(x):
@@ -91,6 +118,45 @@ SOURCES = {
         opened(dcgemm.steering(view(p, x / 128), x[:5], dtype=complex)),
         np.exp(2j * np.pi * (x / 128 @ x[:5].T % 1)),
     ),
+    "raw": lambda p, x: (opened(dcgemm.raw(written(p, x, b"header"), x.dtype, (-1, 12), offset=6)), x),
+    "raw in frames": lambda p, x: (
+        opened(dcgemm.raw(framed(p, x, 3, 64), x.dtype, x.shape, frame=(3, 64))),
+        x,
+    ),
+    "raw files": lambda p, x: (
+        opened(
+            dcgemm.raw([written(p.with_suffix(f".{n}"), x[n : n + 5]) for n in (0, 5, 10)], x.dtype, x.shape)
+        ),
+        x,
+    ),
+    "offset": lambda p, x: (opened(dcgemm.samples(view(p, x.astype("u1")), "real", offset=128)), x - 128),
+    "codes": lambda p, x: (opened(codes(p, x)), np.unpackbits(x.astype("u1"), 1) * 2.0 - 1),
+    "concatenated": lambda p, x: (
+        opened(dcgemm.concatenate([view(p, x), x.T[:, :5] * 1j], 1)),
+        np.hstack([x, x.T[:, :5] * 1j]),
+    ),
+    "stacked": lambda p, x: (opened(dcgemm.stack([view(p, x), saved(p, -x)], 1)), np.stack([x, -x], 1)),
+    "merged": lambda p, x: (opened(view(p, x.reshape(6, 12, 2)).merge((0, 1))), x.reshape(72, 2)),
+    "merged across": lambda p, x: (
+        opened(view(p, x.reshape(6, 12, 2)).merge((2, 0))),
+        x.reshape(6, 12, 2).transpose(2, 0, 1).reshape(12, 12),
+    ),
+    "HDF5": lambda p, x: (opened(in_hdf5(p, x)), x),
+    "HDF5 in chunks": lambda p, x: (
+        opened(in_hdf5(p, x, chunks=(5, 7), compression="gzip", shuffle=True)),
+        x,
+    ),
+    "HDF5 by h5py": lambda p, x: (opened(in_hdf5(p, x, chunks=(5, 7), compression="lzf")), x),
+    "sliceable": lambda p, x: (opened(dcgemm.open(Sliceable(x), key=str(x.sum()))), x),
+    "Dask in place": lambda p, x: (opened(da.from_zarr(stored(p, x, chunks=(5, 7)))[1::2].T), x[1::2].T),
+    "DADA": lambda p, x: (
+        opened(recordings.dada(p.with_suffix(".dada"), x.reshape(-1, 2, 3))),
+        x.reshape(-1, 2, 3).mT,
+    ),
+    "GUPPI": lambda p, x: (opened(recordings.guppi(p, x.reshape(-1, 2, 3) + 0j, 8)), x.reshape(-1, 2, 3).mT),
+    "SigMF": lambda p, x: (opened(recordings.sigmf(p, x.astype("<i2"), "ri16_le")), x),
+    "VDIF": lambda p, x: (opened(dcgemm.recording(vdif(p, x), levels=range(256))), x.reshape(-1, 3, 2)),
+    "VDIF present": lambda p, x: (opened(dcgemm.recording(vdif(p, x)).present()), np.ones((24, 3, 2), bool)),
     "row pointers": lambda p, x: pointers(x),
 }
 
@@ -105,7 +171,9 @@ class Example(NamedTuple):
 def example(request, tmp_path_factory):
     make, folder = SOURCES[request.param], tmp_path_factory.mktemp("source")
     first, second = np.random.default_rng(0).integers(1, 100, (2, 12, 12)).astype(float)
-    return Example(*make(folder / "first", first), make(folder / "second", second)[0])
+    made = make(folder / "first", first)
+    time.sleep(0.01)  # a file's time has a coarse grain
+    return Example(*made, make(folder / "second", second)[0])
 
 
 def regions(shape):

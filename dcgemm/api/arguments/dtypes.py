@@ -18,9 +18,12 @@ def require_numbers(name: str, dtype: DType) -> None:
 
 
 def require_signed(name: str, dtype: DType) -> None:
-    """Of one part of complex samples. Unsigned ones have an offset, and nothing says which."""
+    """Refuse unsigned samples, which have an offset that nothing has stated."""
     if dtype.kind not in "if":
-        raise InputTypeError(f"{name} holds {dtype}, but the parts of samples are signed integers or floats")
+        remedy = ". State the code of zero as offset" * (dtype.kind == "u")
+        raise InputTypeError(
+            f"{name} holds {dtype}, but the parts of samples are signed integers or floats{remedy}"
+        )
 
 
 def scalar(name: str, value: Any) -> complex:
@@ -67,6 +70,14 @@ def complex_type(given: Any) -> DType:
     if dtype not in (np.complex64, np.complex128):
         raise InputTypeError(f"dtype={given!r}: expected complex64 or complex128")
     return dtype
+
+
+def levels_of(given: Any) -> tuple[float, ...]:
+    """Check the values of the codes of 1, 2, 4 or 8 bits."""
+    levels = tuple(map(float, given))
+    if len(levels) not in (2, 4, 16, 256) or not all(abs(level) < 1e38 for level in levels):
+        raise ValueError("expected 2, 4, 16 or 256 finite numbers, one for each code")
+    return levels
 
 
 def lengths(shape: Any) -> Shape:

@@ -13,20 +13,23 @@ import numpy as np
 from dcgemm.api.arguments.dtypes import require_numbers, require_signed
 from dcgemm.api.result import Result
 from dcgemm.core.options import Options
-from dcgemm.core.units import masked_error, units_in, units_of
+from dcgemm.core.units import masked_error, units_of
 from dcgemm.errors import InputTypeError, InputValueError
+from dcgemm.io.formats.absent import Constant
 from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.formats.csr import is_sparse
-from dcgemm.io.formats.lazy import DaskSource
+from dcgemm.io.formats.hdf5 import open_dataset
+from dcgemm.io.formats.sliceable import SliceableSource
 from dcgemm.io.labels import AxisLabel, labels_from, labels_of
-from dcgemm.io.opening import ZarrArray, ZarrGroup, is_unfinished, open_path, open_zarr
+from dcgemm.io.lazy import dask_internals, xarray_internals
+from dcgemm.io.lazy.in_place import open_in_place
+from dcgemm.io.lazy.staged import DaskSource
+from dcgemm.io.opening import of_zarr, open_path
 from dcgemm.io.operand import Operand
-from dcgemm.io.source import Source
 from dcgemm.io.storage.location import Location, local_path
-from dcgemm.io.views.decoded import decoded
 from dcgemm.io.views.elementwise import as_numbers
 from dcgemm.io.views.samples import Records
-from dcgemm.io.zarr.source import ZarrSource
+from dcgemm.io.zarr.opening import ZarrArray, ZarrGroup, is_unfinished, open_zarr
 from dcgemm.runtime.dask.internals import block_type, wrapped_objects
 
 _LAZY_CHUNK = 16 << 20
@@ -81,7 +84,6 @@ def as_records(operand: Operand, fields: tuple[str, str] | None) -> Operand:
 
 
 def _of_any_type(opener: Opener, given: Any) -> Operand:
-    name, options, out = opener.name, opener.options, opener.out
     if isinstance(given, Operand):
         return given
     if isinstance(given, Recipe):
@@ -92,23 +94,28 @@ def _of_any_type(opener: Opener, given: Any) -> Operand:
         return _of_xarray(opener, given)
     is_lazy = _is_instance(given, "dask.array", "Array")
     if issubclass(block_type(given) if is_lazy else type(given), np.ma.MaskedArray):
-        raise masked_error(name)
+        raise masked_error(opener.name)
     if is_lazy:
-        require_numbers(name, given.dtype[0] if given.dtype.names else given.dtype)
-        if given.name not in opener.lazy:
-            opener.lazy[given.name] = DaskSource.of(name, given, wrapped_objects(given), out, options)
-        return Operand.of(name, opener.lazy[given.name])
+        return _of_dask(opener, given)
+    name, options = opener.name, opener.options
     try:
-        source, place = _open(name, given, options, out if name == "c" else None)
+        return _open(name, given, options, opener.out if name == "c" else None)
     except InputTypeError:
         if is_sparse(name, given, options):
             raise InputTypeError(f"{name} is sparse. Only transpose takes that, and gemm as a or b") from None
         raise
-    operand = Operand.of(name, source, place)
-    if isinstance(source, ZarrSource):
-        labelled = replace(operand, stored_labels=tuple(map(AxisLabel, source.dimension_names)))
-        return _described(labelled, source.attributes)
-    return replace(operand, units=units_of(name, given))
+
+
+def _of_dask(opener: Opener, array: Any) -> Operand:
+    name = opener.name
+    require_numbers(name, array.dtype[0] if array.dtype.names else array.dtype)
+    if found := open_in_place(name, array, dask_internals.selection_of, opener.options):
+        return found
+    if array.name not in opener.lazy:
+        opener.lazy[array.name] = DaskSource.of(
+            name, array, wrapped_objects(array), opener.out, opener.options
+        )
+    return Operand.of(name, opener.lazy[array.name])
 
 
 def _of_result(opener: Opener, result: Result) -> Operand:
@@ -124,39 +131,49 @@ def _of_result(opener: Opener, result: Result) -> Operand:
 def _of_xarray(opener: Opener, array: Any) -> Operand:
     if is_unfinished(array.attrs):
         raise InputValueError(f"{opener.name} was read from an output that was never finished")
-    # Touching the data of one that is still on disk would load all of it.
-    if not array.chunks and not array.variable._in_memory:
+    if not xarray_internals.is_on_disk(array):
+        x = opener(array.data)
+    elif found := open_in_place(opener.name, array, xarray_internals.selection_of, opener.options):
+        x = found
+    else:
         most = min(_LAZY_CHUNK, (opener.options.memory or sys.maxsize) // 32)
         with dask.config.set({"array.chunk-size": most}):
-            array = array.chunk("auto")
-    return _described(replace(opener(array.data), stored_labels=labels_of(array)), array.attrs)
+            x = opener(array.chunk("auto").data)
+    return replace(x, stored_labels=labels_of(array), attrs=array.attrs).decoded()
 
 
-def _described(x: Operand, attributes: Mapping[str, Any]) -> Operand:
-    """Apply what an array's attributes say of its numbers."""
-    values = decoded(x.name, x.stored, attributes) or x.stored
-    return replace(x, stored=values, units=x.units or units_in(attributes))
-
-
-def _open(name: str, given: Any, options: Options, out: Location | None) -> tuple[Source, str | None]:
+def _open(name: str, given: Any, options: Options, out: Location | None) -> Operand:
     if isinstance(given, str | os.PathLike):
         return open_path(name, os.fspath(given), options, out)
     if isinstance(given, ZarrArray):
-        source = open_zarr(name, given, options, out)
-        return source, source.location.place
+        return of_zarr(open_zarr(name, given, options, out)).decoded()
+    if _is_instance(given, "h5py", "Dataset"):
+        return open_dataset(name, given, options).decoded()
     if isinstance(given, np.ndarray | np.generic | list | tuple | int | float | complex):
         try:
             values = given if isinstance(given, np.memmap) else np.asarray(given)
         except ValueError as error:
             raise InputValueError(f"{name} is not a rectangular array: {error}") from None
         file = getattr(given, "filename", None)
-        return ArraySource(values), file and local_path(os.fspath(file))
-    hint = (
-        "Name one of its arrays"
-        if isinstance(given, ZarrGroup)
-        else "Pass a path, or a Zarr, NumPy, Dask or xarray array"
-    )
-    raise InputTypeError(f"{name} is a {type(given).__module__}.{type(given).__name__}. {hint}")
+        is_constant = (
+            values.size > 1 and not any(values.strides) and values.dtype == bool
+        )  # so any worker can make it
+        source = Constant(values.flat[0], values.shape) if is_constant else ArraySource(values)
+        operand = Operand.of(name, source, file and local_path(os.fspath(file)))
+        return replace(operand, units=units_of(name, given))
+    kind = f"{name} is a {type(given).__module__}.{type(given).__name__}"
+    if isinstance(given, ZarrGroup | Mapping):
+        raise InputTypeError(f"{kind}. Name one of its arrays")
+    if not all(hasattr(given, x) for x in ("shape", "dtype", "__getitem__")) or is_sparse(
+        name, given, options
+    ):
+        raise InputTypeError(f"{kind}. Pass a path, or a Zarr, NumPy, Dask, xarray or h5py array")
+    if any(hasattr(given, x) for x in ("index", "dims", "dimensions")):
+        raise InputTypeError(
+            f"{kind}, whose labels would be lost. Pass it as an xarray.DataArray, or pass its path"
+        )
+    attrs = dict(attrs) if isinstance(attrs := getattr(given, "attrs", None), Mapping) else {}
+    return replace(Operand.of(name, SliceableSource.of(name, given)), attrs=attrs).decoded()
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:

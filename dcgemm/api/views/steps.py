@@ -11,12 +11,14 @@ from dcgemm.api.arguments.product import check_choice
 from dcgemm.core.layout import Axes
 from dcgemm.core.options import checked, count
 from dcgemm.errors import InputIndexError, InputTypeError, InputValueError
+from dcgemm.io import sampling
 from dcgemm.io.formats.array import carried
-from dcgemm.io.labels import AxisLabel, matched, view_labels
+from dcgemm.io.labels import AxisLabel, matched, merged, view_labels
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView
 from dcgemm.io.views.elementwise import IsZero, Scaled, as_numbers, unexpanded
+from dcgemm.io.views.joining import Merged
 from dcgemm.io.views.masked import is_binary
 from dcgemm.io.views.presence import presence
 from dcgemm.io.views.slicing import Sliced, Split, Squeezed
@@ -31,7 +33,7 @@ def indexed(x: Operand, _: Opener, key: Any) -> Operand:
     items[at : at + 1] = [slice(None)] * (len(x.shape) - named)
 
     (source, conjugate), old = unexpanded(x.stored), iter(zip(x.shape, x.labels, strict=True))
-    axis, axes, labels, texts = 0, list[int | None](), [], []
+    axis, axes, labels, texts, attrs = 0, list[int | None](), [], [], x.attrs
     for item in items:
         if item is None:
             axes.append(None)
@@ -40,6 +42,7 @@ def indexed(x: Operand, _: Opener, key: Any) -> Operand:
             continue
         length, label = next(old)
         picked = _picked(item, length)
+        attrs = attrs if picked == range(length) else sampling.sliced(attrs, label.name, picked)
         source = source if picked == range(length) else Sliced(source, axis, picked)
         if isinstance(item, slice):
             axes.append(axis)
@@ -50,7 +53,9 @@ def indexed(x: Operand, _: Opener, key: Any) -> Operand:
             source = Squeezed(source, axis)
             texts.append(str(picked.start))
     source = AxesView(source, tuple(axes)) if None in axes else source
-    return x.through(as_numbers(source, conjugate), f"[{','.join(texts)}]", tuple(labels))
+    return replace(x, attrs=attrs).through(
+        as_numbers(source, conjugate), f"[{','.join(texts)}]", tuple(labels)
+    )
 
 
 def _picked(item: Any, length: int) -> range:
@@ -76,7 +81,7 @@ def conjugated(x: Operand, _: Opener) -> Operand:
 
 
 def transposed(x: Operand, _: Opener, order: Any) -> Operand:
-    axes: Axes = tuple(_axis(x, axis) for axis in order) or x.axes[::-1]
+    axes: Axes = tuple(axis_of(x, axis) for axis in order) or x.axes[::-1]
     if len(axes) != len(x.shape) or set(axes) != set(x.axes):
         raise InputValueError(
             f"the order {tuple(order)} must name each of the view's {len(x.shape)} axes once"
@@ -87,7 +92,7 @@ def transposed(x: Operand, _: Opener, order: Any) -> Operand:
 
 
 def split(x: Operand, _: Opener, named: int | str, given: int, remainder: str) -> Operand:
-    axis, length = _axis(x, named), checked("length", given, count)
+    axis, length = axis_of(x, named), checked("length", given, count)
     rule = check_choice(
         "remainder", remainder, {"error": "refuse an incomplete group", "drop": "leave it out"}
     )
@@ -100,7 +105,28 @@ def split(x: Operand, _: Opener, named: int | str, given: int, remainder: str) -
     label, (source, conjugate) = x.labels[axis], unexpanded(x.stored)
     two = label.sliced(slice(0, groups * length, length)), AxisLabel(label.name and f"{label.name}_offset")
     labels = (*x.labels[:axis], *two, *x.labels[axis + 1 :])
+    x = replace(x, attrs=sampling.without(x.attrs, label.name))
     return x.through(as_numbers(Split(source, axis, length), conjugate), f".split({axis},{length})", labels)
+
+
+def merge(x: Operand, opener: Opener, given: Any, name: str | None) -> Operand:
+    axes = [axis_of(x, axis) for axis in given] if isinstance(given, tuple | list) else []
+    if not axes or len(set(axes)) < len(axes):
+        raise InputValueError(f"merge takes a tuple of different axes, not {given!r:.60}")
+    names, at = [x.labels[axis].name for axis in axes], min(axes)
+    rest = [axis for axis in range(len(x.shape)) if axis not in axes]
+    if name is None and all(names):
+        name = "_".join(map(str, names))
+    if name is not None and (not isinstance(name, str) or name in (x.labels[axis].name for axis in rest)):
+        raise InputValueError(f"the merged axis cannot be named {name!r}. Give a name that no other axis has")
+    if (order := (*rest[:at], *axes, *rest[at:])) != x.axes:
+        x = transposed(x, opener, order)
+    (source, conjugate), inside = unexpanded(x.stored), slice(at, at + len(axes))
+    for axis in reversed(range(at, inside.stop - 1)):
+        source = Merged(source, axis)
+    labels = (*x.labels[:at], merged(x.labels[inside], x.shape[inside], name), *x.labels[inside.stop :])
+    x = replace(x, attrs={**sampling.without(x.attrs, *names), **sampling.spanning([x.attrs], *names, name)})
+    return x.through(as_numbers(source, conjugate), f".merge({at},{len(axes)})", labels)
 
 
 def scaled(x: Operand, opener: Opener, given: Any) -> Operand:
@@ -158,7 +184,7 @@ def text(x: Operand) -> str:
     return f"{x.place or 'array'}{x.steps}"
 
 
-def _axis(x: Operand, axis: Any) -> int:
+def axis_of(x: Operand, axis: Any) -> int:
     names = [label.name for label in x.labels]
     if isinstance(axis, str):
         if names.count(axis) != 1:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,25 +15,33 @@ from dcgemm.api.arguments.operands import Opener, Recipe, with_numbers
 from dcgemm.api.types import Index, OperandLike
 from dcgemm.api.views import steps
 from dcgemm.core.arrays import Array, DType
-from dcgemm.core.options import Options
+from dcgemm.core.options import Options, checked, label
 from dcgemm.core.region import Shape, whole
 from dcgemm.core.units import product_of
 from dcgemm.errors import InputValueError
 from dcgemm.io.context import IOContext
+from dcgemm.io.labels import coordinates
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source, read_into
 from dcgemm.io.storage.location import is_url, local_path
+from dcgemm.io.views.base import Keyed
+from dcgemm.io.views.elementwise import as_numbers, unexpanded
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.workers.info import require_room
 
 
-def open(x: OperandLike, *, storage_options: Mapping[str, Any] | None = None) -> "View":
+def open(
+    x: OperandLike, *, key: str | int | None = None, storage_options: Mapping[str, Any] | None = None
+) -> "View":
     """Make a lazy view of any dense operand. Only its metadata is read until the view is used.
 
     Parameters
     ----------
     x
-        The operand.
+        The operand. An object with a shape, a dtype and slicing is enough.
+    key
+        Stands for the values of an operand that nothing else identifies, such as a Dask array, so that a run
+        with it can resume. Change it whenever they change.
     storage_options
         The options of fsspec for a URL, which then hold for this operand in every call.
 
@@ -49,9 +58,10 @@ def open(x: OperandLike, *, storage_options: Mapping[str, Any] | None = None) ->
     >>> dcgemm.gemm(rows, np.ones(4)).array
     array([22., 38.])
     """
-    if isinstance(x, View) and storage_options is None:
+    if isinstance(x, View) and storage_options is None and key is None:
         return x
-    return view_of(partial(_as_it_is, anchored(x)), storage_options)
+    named = None if key is None else checked("key", key, label)
+    return view_of(partial(_as_it_is, anchored(x), named), storage_options)
 
 
 def view_of(make: Callable[[Opener], Operand], storage_options: Mapping[str, Any] | None = None) -> "View":
@@ -64,15 +74,17 @@ def anchored(x: Any) -> Any:
     return local_path(os.fspath(x)) if isinstance(x, str | os.PathLike) and not is_url(os.fspath(x)) else x
 
 
-def _as_it_is(x: Any, opener: Opener) -> Operand:
-    return with_numbers(opener(x))
+def _as_it_is(given: Any, key: str | None, opener: Opener) -> Operand:
+    x = with_numbers(opener(given))
+    source, conjugate = unexpanded(x.stored)
+    return x if key is None else replace(x, stored=as_numbers(Keyed(source, key), conjugate))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class View(Recipe):
     """An operand that is sliced, transposed or weighted as it is read. Nothing is copied or stored.
 
-    `dcgemm.open`, `samples`, `generated`, `steering` and `fourier` make one, and each method gives another.
+    `dcgemm.open`, `recording`, `samples` and their like make one, and each method gives another.
     It takes integers, slices, `...` and `None` as indices. `~view` is true where it is zero or false, and
     `numpy.asarray(view)` reads all of it.
 
@@ -114,6 +126,17 @@ class View(Recipe):
     def units(self) -> str:
         """The unit of its numbers, which is empty if they have none."""
         return product_of(self._seen.units)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes of what it shows. A recording's times and frequencies follow its slices."""
+        return dict(self._seen.attrs)
+
+    @property
+    def coords(self) -> dict[str, Any]:
+        """Its coordinates by name, each an `xarray.Variable` along one axis."""
+        found = coordinates(self._seen.labels, [*map(str, self.dims)])
+        return {name: sys.modules["xarray"].Variable(*coordinate) for name, coordinate in found.items()}
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -160,6 +183,27 @@ class View(Recipe):
         """
         return self._then(steps.split, axis, length, remainder)
 
+    def merge(self, axes: Sequence[int | str], name: str | None = None) -> "View":
+        """Make one axis of several, which undoes `split`.
+
+            result[…, i·n + j, …] = view[…, i, j, …]
+
+        Parameters
+        ----------
+        axes
+            The axes, by number or by name, with the slowest first. The new one stands where the first of them
+            did in the view, and has all their coordinates.
+        name
+            Its name. By default that is theirs, joined by underscores.
+
+        Examples
+        --------
+        >>> import dcgemm, numpy as np
+        >>> dcgemm.open(np.zeros((5, 2, 3))).merge((1, 2)).shape
+        (5, 6)
+        """
+        return self._then(steps.merge, axes, name)
+
     def scale(self, weights: OperandLike) -> "View":
         """Multiply each element by a weight. A weight of zero also removes NaN.
 
@@ -182,7 +226,7 @@ class View(Recipe):
         return self._then(steps.inverted)
 
     def present(self) -> "View":
-        """Give false where its values come from a Zarr chunk that is absent, and true elsewhere.
+        """Give false where its values stand in for a chunk or frame that is absent, and true elsewhere.
 
         Examples
         --------

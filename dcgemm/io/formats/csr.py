@@ -19,12 +19,12 @@ from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
 from dcgemm.io.formats.array import ArraySource
-from dcgemm.io.opening import find_array, locate_input
 from dcgemm.io.source import Source
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.views.decoded import decoded
 from dcgemm.io.zarr.metadata import stored_attributes
+from dcgemm.io.zarr.opening import find_array, locate_input
 from dcgemm.io.zarr.source import ZarrSource
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.outputs.existing_array import ExistingArray, UpdatedArray
 from dcgemm.io.outputs.group import Member
 from dcgemm.io.outputs.new_array import NewArray
-from dcgemm.io.outputs.overlap import overlap
+from dcgemm.io.outputs.overlap import Written
 from dcgemm.io.outputs.protocol import InMemory, Output
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
@@ -51,9 +51,10 @@ def refuse_overlap(out: Location | None, operands: Sequence[tuple[str, str]]) ->
     """Raise unless the output is known to be apart from the place of each named operand."""
     if out is None:
         return
+    written = Written(out)
     for name, place in operands:
         with storage_errors(f"out: comparing {out} with {name}"):
-            relation = overlap(out, place)
+            relation = written.overlap(place)
         if relation:
             remedy = (
                 "Update in place only with the same Zarr array as c and out"

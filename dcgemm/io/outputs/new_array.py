@@ -11,7 +11,6 @@ from dcgemm.core.units import as_attributes
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.checkpoint.journal import checksum
 from dcgemm.io.checkpoint.provenance import ATTRIBUTE
-from dcgemm.io.opening import find_array
 from dcgemm.io.outputs.group import refuse_step_of_running_job
 from dcgemm.io.outputs.protocol import Contents
 from dcgemm.io.outputs.replacing import delete_array, holds_array
@@ -22,6 +21,7 @@ from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.coordinates import check_fits_group, encode_coordinates, write_coordinates
 from dcgemm.io.zarr.groups import check_surroundings, enclosing_groups, ensure_groups, refresh_consolidated
 from dcgemm.io.zarr.metadata import Json, array_from_document, describe_array, describe_compressors, relocated
+from dcgemm.io.zarr.opening import find_array
 from dcgemm.io.zarr.units import UnitFormat
 
 

@@ -5,6 +5,7 @@ give one place two names that have nothing in common, so two arrays that look al
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import uuid
@@ -21,20 +22,33 @@ from dcgemm.io.zarr.metadata import stored_document
 _SAMPLE = 4096  # bytes of a chunk
 
 
-@retried
-def overlap(out: Location, place: str) -> str | None:
-    """Say in a few words how an output touches the place of an operand, or return None if it does not."""
-    if _nested(out.url, place):
-        return "is, holds or lies inside"
-    if not any(out.names()):
-        return None
-    written, read = _nodes(out), _nodes(place.location) if isinstance(place, Place) else []
-    # A link to a file is replaced by a write, but a link to a folder is written through.
-    folders = [node.url for node in written] + list(filter(os.path.isdir, _targets(written)))
-    for source in itertools.chain([place], (node.url for node in read), _targets(read)):
-        if any(_nested(folder, source) for folder in folders):
-            return "shares files, through a link or a reference, with"
-    return next(filter(None, itertools.starmap(_compare, itertools.product(written, read))), None)
+class Written:
+    """The places that writing an output touches. They are found once, as an operand may be many files."""
+
+    def __init__(self, out: Location) -> None:
+        self._out = out
+
+    @functools.cached_property
+    def _written(self) -> list[Location]:
+        return _nodes(self._out) if any(self._out.names()) else []
+
+    @functools.cached_property
+    def _folders(self) -> list[str]:
+        # A link to a file is replaced by a write, but a link to a folder is written through.
+        return [node.url for node in self._written] + list(filter(os.path.isdir, _targets(self._written)))
+
+    @retried
+    def overlap(self, place: str) -> str | None:
+        """Say in a few words how it touches the place of an operand, or return None if it does not."""
+        if _nested(self._out.url, place):
+            return "is, holds or lies inside"
+        if not self._written:
+            return None
+        read = _nodes(place.location) if isinstance(place, Place) else []
+        for source in itertools.chain([place], (node.url for node in read), _targets(read)):
+            if any(_nested(folder, source) for folder in self._folders):
+                return "shares files, through a link or a reference, with"
+        return next(filter(None, itertools.starmap(_compare, itertools.product(self._written, read))), None)
 
 
 def _nested(a: str, b: str) -> bool:

@@ -18,7 +18,6 @@ from dcgemm.io.checkpoint.lease import LEASES, RUN_FOLDER
 from dcgemm.io.checkpoint.marker import Marker, read_marker
 from dcgemm.io.checkpoint.provenance import FORMAT, difference, record_in
 from dcgemm.io.formats.planned import PlannedSource
-from dcgemm.io.opening import find_array
 from dcgemm.io.outputs.counted import journal_counted_chunks
 from dcgemm.io.outputs.group import Member
 from dcgemm.io.outputs.protocol import Contents, Leasing, Run
@@ -26,6 +25,7 @@ from dcgemm.io.outputs.run import JournalledRun, remove_journals, tidy
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.metadata import Json, is_packed, metadata_document, planned_array, stored_attributes
+from dcgemm.io.zarr.opening import find_array
 from dcgemm.io.zarr.source import ZarrSource
 from dcgemm.io.zarr.units import UnitFormat
 

@@ -60,6 +60,19 @@ class Elementwise(SourceView):
         return ((source, unbroadcast(region, source.layout.shape)) for source in self.sources)
 
 
+@dataclass(frozen=True)
+class Keyed(Elementwise):
+    """A source whose values the caller vouches for with a key, where nothing else identifies them."""
+
+    key: str
+
+    def combine(self, fingerprints: Sequence[str | None]) -> str:
+        return digest([*fingerprints, self.key])
+
+    def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
+        return self.source.read(region, context)
+
+
 def reached(source: Source, region: Region) -> Iterator[tuple[Source, Region]]:
     """Follow a region through any number of views, to the sources behind them."""
     if isinstance(source, SourceView):

@@ -1,13 +1,13 @@
 """Packed values and markers for no data, which the CF conventions describe in an array's attributes."""
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dcgemm.core.arrays import DType, Piece, Reused, strips
+from dcgemm.core.arrays import Array, DType, Piece, Reused, strips
 from dcgemm.core.layout import Layout
 from dcgemm.core.options import checked
 from dcgemm.core.region import Region
@@ -18,6 +18,8 @@ from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import Elementwise
 from dcgemm.io.views.elementwise import STRIP, in_strips
+
+APPLIED = "_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,42 @@ class Decoded(Elementwise):
         return fingerprints[0] and digest(
             [fingerprints[0], f"{self.raw} {self.markers} {self.scale} {self.offset}"]
         )
+
+
+def cast(source: Source, dtype: DType) -> Source:
+    return source if source.dtype == dtype else Decoded(source, source.dtype, (), 1, 0, dtype)
+
+
+def shifted(source: Source, zero: float) -> Source:
+    """Subtract the code of zero from integers. They stay as narrow if it is the middle of unsigned ones."""
+    stored, kind = source.dtype, np.result_type(np.float32, source.dtype)
+    if stored.kind == "u" and zero == 1 << 8 * stored.itemsize - 1:
+        zero, kind = int(zero), np.dtype(f"i{stored.itemsize}")  # in which the subtraction wraps
+    return Decoded(source, stored, (), 1, -zero, kind)
+
+
+@dataclass(frozen=True)
+class Mapped(Elementwise):
+    """A function of each element, as xarray decodes with. Its `text` says all that it depends on."""
+
+    function: Callable[[Array], Any]
+    text: str
+    kind: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.kind
+
+    @property
+    def layout(self) -> Layout:
+        return in_strips(self.source.layout, self.kind)
+
+    def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
+        for piece in self.source.read(region, context):
+            yield from ((part, np.asarray(self.function(x), self.kind)) for part, x in strips(*piece, STRIP))
+
+    def combine(self, fingerprints: Sequence[str | None]) -> str | None:
+        return fingerprints[0] and digest([fingerprints[0], self.text])
 
 
 def decoded(name: str, source: Source, attributes: Mapping[str, Any]) -> Decoded | None:

@@ -14,6 +14,7 @@ from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView
 from dcgemm.io.views.elementwise import Joint, Scaled
+from dcgemm.io.views.joining import Merged
 from dcgemm.io.views.slicing import Sliced, Split, Squeezed
 
 _STRIP = 1 << 20  # elements: so narrow a strip needs this many to repay its Python
@@ -46,7 +47,7 @@ def is_binary(source: Source) -> bool:
     match source:
         case _ if source.dtype.kind == "b":
             return True
-        case Sliced() | Split() | Squeezed() | AxesView():
+        case Sliced() | Split() | Squeezed() | AxesView() | Merged():
             return is_binary(source.source)
         case Scaled():
             return source.binary and is_binary(source.source)
@@ -58,7 +59,7 @@ def is_binary(source: Source) -> bool:
 def narrowed(source: Source) -> Source:
     """Give a source of the same values, in which flags leave 4- and 8-bit samples in their own type."""
     match source:
-        case Sliced() | Split() | Squeezed() | AxesView():
+        case Sliced() | Split() | Squeezed() | AxesView() | Merged():
             inner = narrowed(source.source)
             return source if inner is source.source else replace(source, source=inner)
         case Scaled(binary=True) if holds_bytes((inner := narrowed(source.source)).dtype):

@@ -1,4 +1,4 @@
-"""Where a source's values are stored, and where they are only the fill value of an absent chunk."""
+"""Where a source's values are stored, and where they only stand in for an absent chunk or frame."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,11 +9,14 @@ from dcgemm.core.arrays import DType, Piece
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, shape_of
 from dcgemm.io.context import IOContext
-from dcgemm.io.formats.array import ArraySource
+from dcgemm.io.formats.absent import Constant, Gap
+from dcgemm.io.formats.hdf5_chunks import Hdf5Source
+from dcgemm.io.recordings.vdif_frames import VdifSamples
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView, Elementwise
 from dcgemm.io.views.elementwise import IsZero, Scaled
-from dcgemm.io.views.samples import Pairs, Parts
+from dcgemm.io.views.joining import Concatenated, Merged, concatenated, repeated
+from dcgemm.io.views.samples import Pairs, Parts, Unpacked
 from dcgemm.io.views.slicing import Sliced, Split, Squeezed
 from dcgemm.io.zarr.source import ZarrSource
 
@@ -22,7 +25,7 @@ from dcgemm.io.zarr.source import ZarrSource
 class Stored(Elementwise):
     """Whether the chunk of each element exists. No chunk is decoded."""
 
-    source: ZarrSource
+    source: ZarrSource | Hdf5Source
 
     @property
     def dtype(self) -> DType:
@@ -38,17 +41,25 @@ class Stored(Elementwise):
 
 
 def presence(source: Source) -> Source:
-    """Make a source of the same shape that is false where this one shows an absent chunk."""
+    """Make a source of the same shape that is false where this one shows an absent chunk or frame."""
     match source:
-        case ZarrSource():
+        case ZarrSource() | Hdf5Source():
             return Stored(source)
-        case Sliced() | Split() | Squeezed() | AxesView():
+        case VdifSamples():
+            return replace(source, levels=None)
+        case Gap():
+            return Constant(np.False_, source.shape)
+        case Sliced() | Split() | Squeezed() | AxesView() | Merged():
             return replace(source, source=presence(source.source))
+        case Concatenated():
+            return concatenated([*map(presence, source.sources)], source.axis)
         case Pairs():
             last = len(source.layout.shape)
             return Squeezed(Sliced(presence(source.source), last, range(1)), last)
+        case Unpacked():
+            return repeated(presence(source.source), len(source.layout.shape) - 1, source.per_byte)
         case Parts():
             return IsZero(IsZero(Scaled(presence(source.source), presence(source.other))))
         case Elementwise():
             return presence(source.source)
-    return ArraySource(np.broadcast_to(True, source.layout.shape))
+    return Constant(np.True_, source.layout.shape)

@@ -1,18 +1,22 @@
-"""Views that find complex samples in what an instrument stored. `core/samples.py` has their types."""
+"""Views that find samples in what an instrument stored. `core/samples.py` has their types."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dcgemm.core.arrays import Array, DType, Piece, Reused, strips
+from dcgemm.core.arrays import BYTE, Array, DType, Piece, Reused, strips
 from dcgemm.core.layout import Layout
-from dcgemm.core.region import Region, index, within
-from dcgemm.core.samples import pair_type, parts_of
+from dcgemm.core.region import Region, ceil_div, index, intersect, shape_of, within
+from dcgemm.core.samples import code_table, decode, pair_type, parts_of
+from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source, read_whole
 from dcgemm.io.views.base import Elementwise, SourceView
 from dcgemm.io.views.elementwise import STRIP, Joint, in_strips
+
+_code_table = functools.lru_cache(16)(code_table)  # each block of a recording has a view of its own
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,53 @@ class Nibbles(Elementwise):
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         return ((part, values.view(self.coding)) for part, values in self.source.read(region, context))
+
+
+@dataclass(frozen=True)
+class Unpacked(SourceView):
+    """Bytes that hold codes of 1, 2, 4 or 8 bits, as the `levels` of the codes. The last axis grows."""
+
+    levels: tuple[float, ...]
+    high_first: bool
+
+    @property
+    def _table(self) -> Array:
+        return _code_table(self.levels, self.high_first)
+
+    @property
+    def per_byte(self) -> int:
+        return int(self._table.shape[1])
+
+    @property
+    def dtype(self) -> DType:
+        return self._table.dtype
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        stored, count = self.source.layout, self.per_byte
+        return replace(
+            in_strips(replace(stored, stored_ratio=stored.stored_ratio / count), self.dtype),
+            shape=(*stored.shape[:-1], count * stored.shape[-1]),
+            unit=(*stored.unit[:-1], count * stored.unit[-1]),
+            byte_seconds=stored.byte_seconds + 2e-9,
+            scratch=stored.scratch + 16 * STRIP,
+        )
+
+    def combine(self, fingerprints: Sequence[str | None]) -> str | None:
+        return fingerprints[0] and digest([fingerprints[0], self.levels, self.high_first])
+
+    def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        span = range(region[-1].start // self.per_byte, ceil_div(region[-1].stop, self.per_byte))
+        yield self.source, (*region[:-1], span)
+
+    def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
+        [(source, stored)], table, count, room = self.reads(region), self._table, self.per_byte, Reused()
+        for piece in source.read(stored, context):
+            for (*outer, span), codes in strips(*piece, 2 * STRIP // count):
+                values = decode(codes.view(BYTE), table, room.empty((*codes.shape, count), table.dtype))
+                held = (*outer, range(count * span.start, count * span.stop))
+                part = intersect(held, region)
+                yield part, values.reshape(shape_of(held))[index(within(part, held))]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from dcgemm.core.arrays import Array, Piece
 from dcgemm.core.layout import Layout
-from dcgemm.core.region import Region, ceil_div, groups_in, intersect
+from dcgemm.core.region import Region, along, ceil_div, groups_in, intersect
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import SourceView
@@ -38,21 +38,21 @@ class Sliced(SourceView):
         if (layout := self.source.layout).exact:  # whether it reads through a gap depends on the region
             layout = replace(layout, unit=layout.shape)
         for run in _runs(layout, region, self.axis, rising, 1):
-            yield self.source, _along(region, self.axis, run)
+            yield self.source, along(region, self.axis, run)
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         axis, context = self.axis, replace(context, cropping=True)
         wanted = self.picked[region[axis].start : region[axis].stop]
         rising = wanted if wanted.step > 0 else wanted[::-1]
         for run in _runs(self.source.layout, region, axis, rising, 1):
-            for part, values in self.source.read(_along(region, axis, run), context):
+            for part, values in self.source.read(along(region, axis, run), context):
                 held = part[axis]
                 start, stop = (bisect.bisect_left(rising, edge) for edge in (held.start, held.stop))
                 if found := rising[start:stop]:
                     first = found[0] if wanted.step > 0 else found[-1]
                     place = range(at := self.picked.index(first), at + len(found))
                     values = _cut(values, axis, slice(first - held.start, None, wanted.step))
-                    yield _along(part, axis, place), _cut(values, axis, slice(len(found)))
+                    yield along(part, axis, place), _cut(values, axis, slice(len(found)))
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Squeezed(SourceView):
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         [(source, stored)] = self.reads(region)
         for part, values in source.read(stored, context):
-            yield _along(part, self.axis), values.squeeze(self.axis)
+            yield along(part, self.axis), values.squeeze(self.axis)
 
 
 @dataclass(frozen=True)
@@ -93,22 +93,22 @@ class Split(SourceView):
 
     def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
         span = range(region[self.axis].start * self.length, region[self.axis].stop * self.length)
-        yield self.source, _along(_along(region, self.axis), self.axis, span)
+        yield self.source, along(along(region, self.axis), self.axis, span)
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         axis, length = self.axis, self.length
         groups, places = region[axis : axis + 2]
         starts = range(groups.start * length + places.start, groups.stop * length, length)
-        unsplit = _along(region, axis)
+        unsplit = along(region, axis)
         for run in _runs(self.source.layout, unsplit, axis, starts, len(places)):
-            for part, values in self.source.read(_along(unsplit, axis, run), context):
+            for part, values in self.source.read(along(unsplit, axis, run), context):
                 for box, span in groups_in(part[axis], length):
                     [kept] = intersect(box[1:], (places,))
                     if kept:
                         shape = (*values.shape[:axis], *map(len, box), *values.shape[axis + 1 :])
                         grouped = _cut(values, axis, span).reshape(shape)
                         within = slice(kept.start - box[1].start, kept.stop - box[1].start)
-                        yield _along(part, axis, box[0], kept), _cut(grouped, axis + 1, within)
+                        yield along(part, axis, box[0], kept), _cut(grouped, axis + 1, within)
 
 
 def _runs(layout: Layout, region: Region, axis: int, starts: range, length: int) -> Iterator[range]:
@@ -119,10 +119,6 @@ def _runs(layout: Layout, region: Region, axis: int, starts: range, length: int)
         yield range(starts[0], starts[-1] + length)
     elif length:
         yield from (range(start, start + length) for start in starts)
-
-
-def _along(region: Region, axis: int, *spans: range) -> Region:
-    return (*region[:axis], *spans, *region[axis + 1 :])
 
 
 def _cut(values: Array, axis: int, span: slice) -> Array:

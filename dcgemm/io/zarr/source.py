@@ -15,11 +15,12 @@ import zarr
 from dcgemm.core.arrays import Array, DType, Piece
 from dcgemm.core.layout import Layout
 from dcgemm.core.options import Options
-from dcgemm.core.region import Region, Shape, cell_index, cells, in_cell, index, shape_of
+from dcgemm.core.region import Region, Shape, cell_index, cells, in_cell, index
 from dcgemm.errors import DamagedChunkError, MissingChunkError
 from dcgemm.io.checkpoint.fingerprint import array_fingerprint
 from dcgemm.io.checkpoint.lease import Lease
 from dcgemm.io.context import IOContext
+from dcgemm.io.formats.absent import filled
 from dcgemm.io.storage.location import ALL, Location
 from dcgemm.io.storage.retry import storage_errors
 from dcgemm.io.zarr.codec import ABSENT, ArrayFormat, parse_format
@@ -162,10 +163,7 @@ class ZarrSource:
                 f"{self.name}: chunk {key} of {self.location} is absent. Zarr leaves out chunks that "
                 'equal the fill value; if that is why, use missing="fill"'
             )
-        # Of the reads that share a chunk, the one with its corner counts it.
-        at_corner = not any(span.start for span in in_cell(part, self.layout.unit))
-        context.counts["absent_chunks"] += at_corner or context.cropping
-        return np.broadcast_to(np.array(self.array.fill_value or 0, self.dtype), shape_of(part))
+        return filled(part, self.layout.unit, self.array.fill_value or 0, self.dtype, context)
 
     @contextlib.contextmanager
     def _decoding(self, key: str) -> Iterator[None]:

@@ -16,11 +16,11 @@ from dcgemm.core.chunks import choose_chunks
 from dcgemm.core.layout import Layout
 from dcgemm.core.options import Options
 from dcgemm.core.region import Region
-from dcgemm.core.units import plain
 from dcgemm.errors import InputTypeError, InputValueError, OverBudgetError
 from dcgemm.io.context import IOContext
-from dcgemm.io.opening import check_origin, location_behind
+from dcgemm.io.formats.sliceable import as_declared
 from dcgemm.io.storage.location import Location
+from dcgemm.io.zarr.opening import check_origin, location_behind
 from dcgemm.io.zarr.scratch import StoreTarget, describe_scratch, scratch_location
 from dcgemm.io.zarr.source import ZarrSource
 
@@ -98,18 +98,7 @@ def _as_declared(name: str, dtype: DType, block: Any, block_info: Any = None) ->
             f"{name} is a Dask array of {type(block).__name__} blocks, not NumPy arrays. If they are sparse, "
             "pass a SciPy CSR matrix or a CSR group, or make them dense with map_blocks"
         )
-    values = plain(f"a block of {name}", block)
-    if values.shape != shape:
-        raise InputValueError(f"{name} declares a block of shape {shape}, but gave {values.shape}")
-    with np.errstate(all="ignore"):
-        cast = (values if dtype.kind == "c" else values.real).astype(dtype, copy=False)
-    rounded = dtype.kind in "fc" and np.can_cast(values.dtype, dtype, "same_kind")
-    if values.dtype != dtype and not rounded and not np.array_equal(cast, values, equal_nan=True):
-        raise InputTypeError(
-            f"{name} declares the type {dtype}, which cannot hold the {values.dtype} that it gave. "
-            "Correct the dtype or meta that it was made with"
-        )
-    return cast
+    return as_declared(name, block, shape, dtype)
 
 
 def _store(target: StoreTarget, block: Array, block_info: Any = None) -> Array:

@@ -1,0 +1,1 @@
+"""Dask and xarray arrays: read in place where they only show a stored array, and otherwise staged."""

@@ -1,0 +1,1 @@
+"""The file formats of radio telescopes and software radios."""
