@@ -4,21 +4,25 @@ With x the coils' values at one point of k-space, and W = Ψ^(−1/2) for the no
 
     W·(Σ x·xᴴ)·Wᴴ = U·Λ·Uᴴ,    matrix = the first rows of Uᴴ·W,    kspace = matrix·x
 
-Each slice has its own matrix. The image is the root of the sum of squares, over the virtual coils, of the
-unitary inverse DFT Σ kspace·exp(+2πi·k·r/n)/√n. Both k and r count from the index n // 2.
+The sum is over the calibration region, and each slice has its own matrix.
+The image is the root of the sum of squares, over the virtual coils, of the unitary inverse DFT
+Σ kspace·exp(+2πi·k·r/n)/√n. Both k and r count from the index n // 2.
 """
 
 import functools
+import itertools
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 import dcgemm
-from dcgemm.core.options import checked, count
+from dcgemm.core.options import checked, count, integers
 from dcgemm.errors import InputValueError
 
 from . import simulation
-from .named import Array, Axes, Named, block_shape, named
+from .named import Array, Axes, Named, axis_names, block_shape, named
 from .outcome import Outcome
 from .steps import Steps
 from .weighting import described, factors_of
@@ -36,6 +40,7 @@ def run(
     virtual_coils: int | None = None,
     energy: float | None = None,
     noise: Any = None,
+    calibration: Any = None,
     axes: Axes = None,
     flags: Any = None,
     weights: Any = None,
@@ -69,21 +74,18 @@ def run(
         raise InputValueError(f"virtual_coils={virtual_coils}, but there are only {coils} coils")
     if not 0 < (share := checked("energy", 0.95 if energy is None else energy, float)) <= 1:
         raise InputValueError(f"energy={energy}: expected a share above 0 and at most 1, such as 0.95")
-    if noise is not None:
-        noise = named("noise", workflow.open("noise", noise), None, "dimension names", _USUAL[0])
-        if noise.sizes.get("coil") != coils or len(noise.axes) != 2 or min(noise.sizes.values()) < coils:
-            raise InputValueError(
-                f"noise has the axes {noise.sizes}. Expected {coils} coils by as many samples or more"
-            )
+    noise = None if noise is None else _open_noise(workflow, noise, coils)
+    region = None if calibration is None else _region(calibration, data.others("coil", "slice"))
     factors = factors_of(workflow, data, flags, weights, weight_axes, exclude, "coil")
     x = functools.reduce(Named.scaled, factors, data)
 
     def compute(steps: Steps) -> None:
-        compressed = _compress(steps, x, noise, virtual_coils, share, dtype)
+        compressed = _compress(steps, x, region, noise, virtual_coils, share, dtype)
         if {"ky", "kx"} <= set(x.axes):
             _image(steps, compressed, dtype)
 
-    call = {"axes": data.axes, "dtype": dtype, "weight_axes": described(factors)}
+    call: dict[str, Any] = {"axes": data.axes, "dtype": dtype, "weight_axes": described(factors)}
+    call |= {"calibration": region} if region else {}
     if workflow.carry_out(compute, virtual_coils=virtual_coils, energy=share, **call):
         _review(workflow)
         if simulate:
@@ -91,14 +93,59 @@ def run(
     return workflow.outcome
 
 
+def _open_noise(workflow: Workflow, given: Any, coils: int) -> Named:
+    """Open a noise scan as (coil, sample). The coils come first, unless an axis has their name."""
+    view = workflow.open("noise", given)
+    names = axis_names([*map(str, view.dims)])
+    at = names.index("coil") if "coil" in names else 0
+    if view.ndim < 2 or view.shape[at] != coils or math.prod(view.shape) < coils**2:
+        raise InputValueError(
+            f"noise has the shape {view.shape}. Expected {coils} coils by as many samples or more"
+        )
+    if view.ndim > 2:
+        view, at = (
+            view.transpose(at, *(axis for axis in range(view.ndim) if axis != at)).merge(
+                tuple(range(1, view.ndim))
+            ),
+            0,
+        )
+    return Named(view, ("sample", "coil") if at else ("coil", "sample"))
+
+
+def _region(given: Any, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Give the calibration region's length along each axis of k-space. One that is too long is cut."""
+    lengths, axes = checked("calibration", given, integers), [axis for axis in _SPACE if axis in sizes]
+    if not axes or len(lengths) not in (1, len(axes)) or min(lengths) < 1:
+        raise InputValueError(
+            f"calibration={given!r}: expected one positive length, or one for each of kz, ky and kx in "
+            f"{sizes}"
+        )
+    return {axis: min(n, sizes[axis]) for axis, n in zip(axes, itertools.cycle(lengths))}
+
+
+def _centre(x: Named, region: Mapping[str, int]) -> Named:
+    starts = {axis: x.sizes[axis] // 2 - n // 2 for axis, n in region.items()}
+    spans = (
+        slice(starts[axis], starts[axis] + region[axis]) if axis in region else slice(None) for axis in x.axes
+    )
+    return Named(x.values[tuple(spans)], x.axes)
+
+
 def _compress(
-    steps: Steps, x: Named, noise: Named | None, wanted: int | None, share: float, dtype: Any
+    steps: Steps,
+    x: Named,
+    region: Mapping[str, int] | None,
+    noise: Named | None,
+    wanted: int | None,
+    share: float,
+    dtype: Any,
 ) -> Named:
     readout = "kx" if "kx" in x.axes else list(x.others("coil", "slice"))[-1]
     slices, coils = {a: n for a, n in x.sizes.items() if a == "slice"}, x.sizes["coil"]
     lines = x.others("coil", readout)
     rows = x.along(*lines, "coil", readout)
-    summed = steps.product("work/lines", (*lines, *_PAIR), dcgemm.Job.herk, rows, dtype=dtype)
+    used = _centre(x, region).along(*lines, "coil", readout) if region else rows
+    summed = steps.product("work/lines", (*lines, *_PAIR), dcgemm.Job.herk, used, dtype=dtype)
     for axis in summed.others("slice", *_PAIR):
         summed = _summed_along(steps, summed, axis)
     whitening = [] if noise is None else [_whitening(steps, noise, dtype)]

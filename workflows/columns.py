@@ -29,6 +29,7 @@ class Columns:
 
     names: tuple[str, ...]  # for each column, the words that may head it
     units: Mapping[str, float]  # what each is worth; "" stands for none
+    unless: "Columns | None" = None  # a kind with these columns and more, which then is the one meant
 
     def __str__(self) -> str:
         return ", ".join(words.split()[0] for words in self.names)
@@ -39,6 +40,8 @@ class Columns:
 
     def find(self, header: Sequence[str]) -> list[Column] | None:
         """Find each column, if the header has each exactly once."""
+        if self.unless and self.unless.find(header):
+            return None
         plain, found = [" ".join(words_of(cell)) for cell in header], []
         for name in self.names:
             pattern = rf"(.* )?(?:{'|'.join(name.split())})(?: (?:in )?({'|'.join(self.units)}))?"

@@ -60,6 +60,11 @@ def positions_of(given: Any, antennas: int | None = None, budget: int = _ANY_BUD
     return positions
 
 
+def numbers_of(name: str, given: Any, kinds: Sequence[Columns], budget: int) -> Array:
+    """Read a whole table of finite numbers, in SI units."""
+    return _finite(name, _table(name, given, kinds, budget)[:])
+
+
 def directions_of(given: Any, budget: int = _ANY_BUDGET) -> Array:
     """Read the unit vectors (east, north, up) toward the sources."""
     table = _table("directions", given, [_ANGLES, _COSINES, _VECTORS], budget)
@@ -166,6 +171,14 @@ def steering(directions: Any, positions: Array, frequencies: Named, last: str, d
         )
     vectors = dcgemm.steering(directions, positions, SPEED_OF_LIGHT / frequencies.values, dtype=dtype)
     return Named(vectors, (*frequencies.axes, last, "antenna"))
+
+
+def tracking(
+    directions: Any, positions: Array, axes: Array, frequencies: Named, last: str, dtype: Any
+) -> Named:
+    """Steer voltages that follow a phase centre. `directions` are (l, m, n − 1) on each time's `axes`."""
+    each = [steering(directions, positions @ own.T, frequencies, last, dtype) for own in axes]
+    return Named(dcgemm.stack([vectors.values for vectors in each]), ("time", *each[0].axes))
 
 
 def _table(name: str, given: Any, kinds: Sequence[Columns], budget: int) -> Table:

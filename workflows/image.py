@@ -6,33 +6,36 @@ to V[i, j], where g are the gains and a = exp(+2πi·s·r/λ). That is what `cor
     I(l, m) = Re Σᵢⱼ wᵢⱼ·conj(aᵢ)·aⱼ·V[i, j] / (gᵢ·conj(gⱼ)) / Σᵢⱼ wᵢⱼ
 
 summed also over the parallel polarisations, and without the autocorrelations. So the source's peak is S.
+Of visibilities that follow a phase centre, l and m count from there, east and north in ICRS.
 """
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import zarr
 from numpy.lib.stride_tricks import sliding_window_view
 
 import dcgemm
 from dcgemm.core.options import checked, count
 from dcgemm.errors import InputValueError
 
-from . import lofar, simulation
-from .geometry import frequencies_of, positions_of, steering
+from . import simulation
+from .geometry import frequencies_of, positions_of, steering, tracking
 from .named import Array, Axes, Named, named
 from .outcome import Outcome
+from .radio import fits as fits_files
+from .radio import lofar
+from .radio.export import beside
+from .radio.observation import Observation
+from .radio.visibilities import Visibilities, is_uvh5, open_visibilities
+from .radio.voltages import BASELINE
 from .steps import Steps
-from .voltages import BASELINE
 from .weighting import described, factors_of
 from .workflow import Workflow
 
 _HANDS = "polarisation", "polarisation_2"
-_USUAL = BASELINE, ("channel", *BASELINE), ("time", "channel", *BASELINE)
 _USUAL_GAINS = ("antenna",), ("channel", "antenna")
 _PEAKS = 3
 
@@ -50,6 +53,9 @@ def run(
     rcu_mode: int | None = None,
     pixels: int = 201,
     extent: float = 1.0,
+    fits: Any = None,
+    site: Any = None,
+    start_time: Any = None,
     axes: Axes = None,
     flags: Any = None,
     weights: Any = None,
@@ -62,7 +68,7 @@ def run(
     **options: Any,
 ) -> Outcome:
     """Write an `image` of each matrix, from −`extent` to `extent` in l and m. See docs/workflows/image.md."""
-    workflow = Workflow("image", out, plot, options)
+    workflow = Workflow("image", beside(out, fits), plot, options)
     pixels, extent = checked("pixels", pixels, count), checked("extent", extent, float)
     if not 0 < extent <= 1 or not 1 < pixels <= 1 << 16:
         raise InputValueError("expected an extent above 0 and at most 1, and 2 to 65,536 pixels")
@@ -71,14 +77,19 @@ def run(
         simulation.refuse(visibilities=visibilities, axes=axes, frequency=frequency, positions=positions)
         visibilities, frequency, positions = simulation.sky(workflow, simulate)
     if lofar.is_station_file(visibilities):
-        data, factors = lofar.open_xst(workflow, visibilities, len(positions_of(positions))), list[Named]()
+        found = Visibilities(lofar.open_xst(workflow, visibilities, len(positions_of(positions))))
         if frequency is None:
             frequency = lofar.frequency_of(lofar.subband_of(visibilities, subband), rcu_mode, gains)
     else:
-        data, factors, own_frequency = _open(workflow, visibilities, axes)
-        frequency = own_frequency if frequency is None else frequency
+        found = open_visibilities(workflow, visibilities, axes)
+    data, factors, known = found.data, list(found.weights), found.observation
+    frequency = found.frequency if frequency is None else frequency
     antennas, dtype = data.sizes["antenna"], workflow.complex_type(data)
-    positions = positions_of(positions, antennas)
+    positions = positions_of(found.positions if positions is None else positions, antennas)
+    observation = Observation.of(
+        known.site if site is None else site, start_time or known.start_time, known.phase_centre
+    )
+    seconds = np.zeros(1) if found.seconds is None else found.seconds
     frequencies = frequencies_of(frequency, channel_width, data.sizes, workflow.budget)
     factors += factors_of(workflow, data, flags, weights, weight_axes, exclude)
     if lofar.is_station_file(gains):
@@ -88,8 +99,20 @@ def run(
     if gains:
         gains.require_fit("gains", data.others("antenna_2", "polarisation_2"))
     grid = np.linspace(-extent, extent, pixels)
-    sky = dcgemm.generated(functools.partial(_direction, grid), (pixels**2, 3), float, key=[pixels, extent])
-    vectors = steering(sky, positions, frequencies, "pixel", dtype)
+    centre = observation.phase_centre
+    key = [pixels, extent, *["offsets"] * bool(centre)]
+    sky = dcgemm.generated(functools.partial(_direction, grid, bool(centre)), (pixels**2, 3), float, key=key)
+    if centre:
+        observation.require("an image around a phase centre")
+        vectors = tracking(sky, positions, observation.axes(seconds), frequencies, "pixel", dtype)
+    else:
+        vectors = steering(sky, positions, frequencies, "pixel", dtype)
+    sizes, read = data.others(*_HANDS, *BASELINE), [visibilities] * is_uvh5(visibilities)
+    export = (
+        None
+        if fits is None
+        else fits_files.prepare(workflow, fits, observation, seconds, sizes, frequencies, *read)
+    )
 
     def compute(steps: Steps) -> None:
         _image(steps, _calibrated(steps, data, gains, factors, dtype), vectors, grid, dtype)
@@ -100,32 +123,20 @@ def run(
     call = {"axes": data.axes, "pixels": pixels, "extent": extent, "dtype": dtype, "positions": positions}
     call |= {"frequency": frequencies.values, "weight_axes": described(factors)}
     call |= {"gain_axes": gains and gains.axes}
+    call |= {"observation": [*vars(observation).values()]} if centre else {}
     if workflow.carry_out(compute, **call):
+        if export:
+            fits_files.write(export, workflow.result("image"), observation, seconds, grid, frequencies)
         _review(workflow, grid, frequencies.values)
         if simulate:
             workflow.outcome.summary["simulated_sources"] = simulation.SOURCES
     return workflow.outcome
 
 
-def _open(workflow: Workflow, given: Any, axes: Axes) -> tuple[Named, list[Named], Any]:
-    """An output of `correlate` brings its weights and frequencies along."""
-    group = workflow.group_at(given) if isinstance(given, str | os.PathLike) else given
-    group = group.group if isinstance(group, Outcome) else group
-    record = group.attrs.get("dcgemm_workflow") if isinstance(group, zarr.Group) else None
-    if isinstance(record, dict) and not record.get("finished"):
-        raise InputValueError(f"visibilities: {given} was never finished. Repeat the call that began it")
-    members = dict(group.arrays()) if isinstance(group, zarr.Group) and "vis" in group else {"vis": given}
-    data = named("visibilities", workflow.open("visibilities", members["vis"]), axes, "axes", *_USUAL)
-    data.require("visibilities", BASELINE, ("l", "m", "pixel", "image"))
-    if not data.sizes["antenna"] == data.sizes["antenna_2"] > 1:
-        raise InputValueError(f"visibilities has the axes {data.sizes}. Expected square matrices")
-    weights = [Named(workflow.open("weight", members["weight"]), data.axes)] if "weight" in members else []
-    return data, weights, members.get("frequency")
-
-
-def _direction(grid: Array, pixel: Array, part: Array) -> Array:
+def _direction(grid: Array, is_phased: bool, pixel: Array, part: Array) -> Array:
+    """Give (l, m, n), less the direction of the phase centre if there is one."""
     north, east = grid[pixel // len(grid)], grid[pixel % len(grid)]
-    return np.choose(part, [east, north, np.sqrt(np.maximum(1 - east**2 - north**2, 0))])
+    return np.choose(part, [east, north, np.sqrt(np.maximum(1 - east**2 - north**2, 0)) - is_phased])
 
 
 def _calibrated(

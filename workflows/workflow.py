@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import tempfile
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -41,6 +42,7 @@ class Workflow:
                 raise InputTypeError(f"{option} describes one array, and a workflow writes several")
         self.plot = plot and _checked_plot(Path(plot).expanduser())
         self.outcome, self._inputs = Outcome(), dict[str, dcgemm.View]()
+        self.seconds = 0.0  # that the job took, unless an earlier run had done some of it
         self._temporary = None
         if out is None:
             self._temporary = tempfile.mkdtemp(prefix="dcgemm-", dir=self.options.scratch)
@@ -66,9 +68,19 @@ class Workflow:
         return with_views(flags | {"storage_options": self.options.storage_options})["input"]
 
     def absence(self, data: Named) -> list[Named]:
-        """Give the factor that flags the data's absent chunks, if that is asked for."""
-        self._data = data.values
-        return [Named(self.open("present", data.values.present()), data.axes)] if self.flags_absent else []
+        """Give the factor that flags a recording's missing frames, and absent chunks if that is asked for."""
+        self._data = view = data.values
+        if not self.flags_absent and "frame_axes" not in view.attrs:
+            return []
+        alike = tuple(slice(1 if axis in view.attrs.get("frame_axes", ()) else None) for axis in view.dims)
+        present = view.present()[alike] if "frame_axes" in view.attrs else view.present()
+        self.flags_absent = True
+        return [Named(self.open("present", present), data.axes)]
+
+    @property
+    def paths(self) -> list[str]:
+        """Those of the inputs."""
+        return [path for view in self._inputs.values() for path in view.paths]
 
     def group_at(self, path: Any) -> zarr.Group | None:
         storage_options = self.options.storage_options if "://" in (path := _absolute(path)) else None
@@ -76,6 +88,14 @@ class Workflow:
             return zarr.open_group(path, mode="r", storage_options=storage_options)
         except (ValueError, OSError):  # opening it as an array will say what is wrong
             return None
+
+    def begun(self) -> list[str]:
+        """List the steps of the unfinished run that this call is to resume, if there is one."""
+        group = None if self.options.overwrite else self.group_at(self.path)
+        record: Any = {} if group is None else group.attrs.get("dcgemm_workflow")
+        return (
+            list(record.get("steps", ())) if isinstance(record, dict) and not record.get("finished") else []
+        )
 
     def complex_type(self, data: Named) -> Any:
         """Take the data's precision, whatever that of the weights and the steering vectors."""
@@ -91,6 +111,7 @@ class Workflow:
         """Run what is left of `compute`, which `parameters` and the inputs decide. False after a dry run."""
         options = {name: value for name, value in self.given.items() if name != "dtype"}
         job = dcgemm.job(self.path, name=self.name, inputs=self._inputs, parameters=parameters, **options)
+        began = time.perf_counter()
         with job:
             steps = Steps(job)
             job.run(lambda _: compute(steps))
@@ -98,6 +119,8 @@ class Workflow:
             self.outcome.plans = {name: plan for name, plan in job.plans.items() if name in steps.products}
             return False
         self.outcome.group = job.group
+        if job.reports.keys() == job.plans.keys() and not any(x.flops_resumed for x in job.reports.values()):
+            self.seconds = (time.perf_counter() - began) * bool(job.reports)
         self.outcome.reports = {
             name: report for name, report in job.reports.items() if name in steps.products
         }
@@ -136,7 +159,13 @@ class Workflow:
     def _warn_of_absent_chunks(self, job: dcgemm.Job) -> None:
         """The reports also count those of the flags, which are as they should be."""
         counted = any(report.absent_chunks for report in job.reports.values())
-        if counted and not self.given.get("missing") and self._data and not self._data.present().all():
+        if (
+            counted
+            and not self.flags_absent
+            and not self.given.get("missing")
+            and self._data
+            and not self._data.present().all()
+        ):
             warnings.warn(
                 "the input has absent chunks, which were read as its fill value and so lower each mean. With "
                 'missing="flag" they get no weight, and with missing="fill" this warning goes',

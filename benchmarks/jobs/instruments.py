@@ -1,5 +1,6 @@
 """Samples as instruments store them, and reductions, Zarr to Zarr."""
 
+import math
 import os
 import shutil
 from collections.abc import Callable
@@ -9,12 +10,16 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import scipy.fft
 import zarr
 from dask.system import CPU_COUNT
+from numpy.lib.stride_tricks import sliding_window_view
+from threadpoolctl import threadpool_limits
 
 import dcgemm
 from benchmarks.harness import Bench, heading, noise, row
 from benchmarks.peers import store
+from dcgemm.workflows import correlate
 
 TIME_CHUNK = 1024  # 8 MiB
 
@@ -144,3 +149,61 @@ def _complex(voltages: Any, length: int, channels: int = -1) -> Any:
     """In blocks of one integration, and of this many channels."""
     pairs = da.from_zarr(voltages, chunks=(length, *voltages.shape[1:])).rechunk({2: channels})
     return pairs.astype(np.float32).view(np.complex64)[..., 0]
+
+
+def filter_bank(bench: Bench) -> None:
+    """2 GiB of int8 from 32 inputs, through 1,024 channels of 4 taps, in 16 integrations."""
+    channels, taps, spectra = 1024 // bench.shrink, 4, 2048 // bench.shrink
+    length, out = spectra * channels, str(bench.folder / "out")
+    voltages = stored_voltages(bench, (16 * length + 64 * channels, 32), 64 * channels)
+    window = (np.hamming(taps * channels) * np.sinc(np.arange(taps * channels) / channels - taps / 2)).astype(
+        "f4"
+    )
+    weights = window.reshape(taps, channels, 1) / np.float32(math.sqrt(channels * spectra))
+
+    def correlated(block: Any) -> Any:
+        runs = block.astype(np.float32).reshape(-1, channels, 64)
+        summed = np.einsum("sfit,tf->sfi", sliding_window_view(runs, taps, 0), weights[..., 0])
+        rows = np.ascontiguousarray(
+            scipy.fft.fft(summed.view(np.complex64), axis=1, overwrite_x=True).swapaxes(0, 1)
+        )
+        return (rows.mT @ rows.conj())[None]
+
+    def peer(together: int) -> Any:
+        x = da.from_zarr(voltages).rechunk({0: together * channels})[: 16 * length + (taps - 1) * channels]
+        # The last block is only the end of the one before.
+        blocks = da.overlap.overlap(x, {0: (0, (taps - 1) * channels)}, "none", allow_rechunk=False).blocks[
+            :-1
+        ]
+        shape = ((1,) * blocks.numblocks[0], channels, 32, 32)
+        sums = blocks.map_blocks(correlated, chunks=shape, new_axis=3, meta=np.empty((0,) * 4, "c8"))
+        with threadpool_limits(1):
+            vis = sums.reshape(16, -1, channels, 32, 32).sum(1)
+            return np.fft.fftshift(vis.compute(scheduler="threads"), 1)
+
+    reports = []
+
+    def ours() -> Any:
+        options = {
+            "channelise": channels,
+            "taps": taps,
+            "integrate": length,
+            "memory": "512MiB",
+            "progress": False,
+        }
+        reports.append((outcome := correlate.run(voltages, out, **options)).reports["vis"])
+        return outcome["vis"]
+
+    x = (voltages[: length + (taps - 1) * channels, :2] @ np.array([1, 1j])).T
+    first = sliding_window_view(x, taps * channels, 1)[:, ::channels] @ window
+    expected = first @ first.conj().T / (channels * spectra)
+    contenders = {f"map_overlap, {n} spectra": partial(peer, n) for n in (64, 256) if n <= spectra} | {
+        "dcgemm": ours
+    }
+    seconds = bench.race(
+        contenders, lambda vis: np.testing.assert_allclose(vis[0, channels // 2, :2, :2], expected, atol=1)
+    )
+    heading("", "seconds", "dcgemm is faster by")
+    for name, taken in seconds.items():
+        row(name, taken, taken / seconds["dcgemm"])
+    print(f"\nread ÷ input: {reports[0].bytes_read / voltages.nbytes:.2f}; {reports[0]}")

@@ -25,18 +25,7 @@ from dcgemm.view_flags import FLAGS
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite missing progress storage_options"
 _PRODUCTS = "gemm", "herk", "hemm", "symm", "quadform", "transpose", "series"
 # How the flags end whose values may begin with a minus.
-_SIGNED = (
-    "--alpha",
-    "--beta",
-    "--shape",
-    "--functions",
-    "-axes",
-    "-slice",
-    "-split",
-    "-merge",
-    "-join",
-    "-width",
-)
+_SIGNED = "--alpha --beta --shape --functions --site -centre -axes -slice -split -merge -join -width"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -276,6 +265,6 @@ def _joined(argv: Sequence[str]) -> Iterator[str]:
     words = list(argv)
     while words:
         word = words.pop(0)
-        value = words[0] if words and word.startswith("--") and word.endswith(_SIGNED) else ""
+        value = words[0] if words and word.startswith("--") and word.endswith(tuple(_SIGNED.split())) else ""
         looks_like_flag = value.startswith("-") and not value.startswith("--") and not value[1:].isdigit()
         yield f"{word}={words.pop(0)}" if looks_like_flag else word

@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 Shape = tuple[int, ...]
 Region = tuple[range, ...]
@@ -38,8 +40,8 @@ def within(region: Region, outer: Region) -> Region:
     return tuple(range(r.start - o.start, r.stop - o.start) for r, o in zip(region, outer, strict=True))
 
 
-def along(region: Region, axis: int, *spans: range) -> Region:
-    """Replace the span of one axis by any number of others."""
+def along(region: tuple[T, ...], axis: int, *spans: T) -> tuple[T, ...]:
+    """Replace the span or length of one axis by any number of others."""
     return (*region[:axis], *spans, *region[axis + 1 :])
 
 

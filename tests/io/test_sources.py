@@ -141,6 +141,14 @@ SOURCES = {
         opened(view(p, x.reshape(6, 12, 2)).merge((2, 0))),
         x.reshape(6, 12, 2).transpose(2, 0, 1).reshape(12, 12),
     ),
+    "channelised": lambda p, x: (
+        opened(view(p, x * 1j).channelise(1, 4, delays=np.zeros((12, 1)))),
+        np.fft.fftshift(np.fft.fft(x.reshape(12, 3, 4) * 1j, norm="ortho"), 2),
+    ),
+    "touched": lambda p, x: (
+        opened(view(p, x > 80).channelise(1, 4)),
+        (x > 80).reshape(12, 3, 4).any(2, keepdims=True),
+    ),
     "HDF5": lambda p, x: (opened(in_hdf5(p, x)), x),
     "HDF5 in chunks": lambda p, x: (
         opened(in_hdf5(p, x, chunks=(5, 7), compression="gzip", shuffle=True)),

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dcgemm.api.arguments.operands import Opener, Recipe, with_numbers
 from dcgemm.api.types import Index, OperandLike
@@ -203,6 +204,57 @@ class View(Recipe):
         (5, 6)
         """
         return self._then(steps.merge, axes, name)
+
+    def channelise(
+        self,
+        axis: int | str,
+        length: int,
+        taps: int = 1,
+        window: "str | tuple[Any, ...] | ArrayLike | None" = None,
+        *,
+        delays: ArrayLike | None = None,
+        times: ArrayLike | None = None,
+        carrier: ArrayLike = 0,
+    ) -> "View":
+        """Turn an axis into spectra by a polyphase filter bank. A new axis `subchannel` follows it.
+
+            result[…, s, k, …] = Σₙ Σₜ h[t·F + n] · view[…, (s + t)·F + n, …] · exp(−2πi·(k − z)·n/F) / √F
+
+        F is `length`. Complex samples give F channels, with z = F // 2; real ones give F // 2, with z = 0.
+        There is a spectrum for each s that has all its samples. Of a boolean view, such as flags, the result
+        has one subchannel, and is true for each spectrum that a true sample touches.
+
+        Parameters
+        ----------
+        axis
+            The axis of time, by number or by name.
+        length
+            The samples from one spectrum to the next.
+        taps
+            The number of such runs in each spectrum.
+        window
+            h itself, or what `scipy.signal.get_window` takes, which then multiplies sinc(n/F − taps/2). The
+            default is "hamming", but with one tap it is h = 1.
+        delays
+            By how many samples each element of the other axes is late, as an array that broadcasts to the
+            view. Whole samples are removed before the DFT, and the rest after it, as a phase. A spectrum
+            that then leaves the data is 0, and counts as flagged.
+        times
+            The indices along `axis` at which `delays` are given, if they change. They are linear in between.
+        carrier
+            The frequency that was mixed down to zero, over the sample rate. Its phase is removed with the
+            delays, which stops the fringes. It broadcasts as they do.
+
+        Examples
+        --------
+        >>> import dcgemm, numpy as np
+        >>> tone = dcgemm.open(1j ** np.arange(8))
+        >>> abs(np.asarray(tone.channelise(0, 4))).round(6).tolist()
+        [[0.0, 0.0, 0.0, 2.0], [0.0, 0.0, 0.0, 2.0]]
+        """
+        from dcgemm.api.views.channels import channelised  # SciPy's signal takes half a second to import
+
+        return self._then(channelised, axis, length, taps, window, delays, times, carrier)
 
     def scale(self, weights: OperandLike) -> "View":
         """Multiply each element by a weight. A weight of zero also removes NaN.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -60,6 +61,8 @@ def presence(source: Source) -> Source:
             return repeated(presence(source.source), len(source.layout.shape) - 1, source.per_byte)
         case Parts():
             return IsZero(IsZero(Scaled(presence(source.source), presence(source.other))))
+        case _ if hasattr(source, "presence"):  # a view from a layer above
+            return cast(Source, source.presence())
         case Elementwise():
             return presence(source.source)
     return Constant(np.True_, source.layout.shape)

@@ -13,8 +13,8 @@ import numpy as np
 from dcgemm.core.options import checked
 from dcgemm.errors import InputNotFoundError, InputValueError
 
-from .named import Named, stored
-from .workflow import Workflow
+from ..named import Named, stored
+from ..workflow import Workflow
 
 _SUBBANDS = 512
 _END_OF_HEADER = b"HeaderStop\n"

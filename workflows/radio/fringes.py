@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .named import Array, Named
+from ..named import Array, Named
+from ..workflow import Workflow
 from .voltages import BASELINE
-from .workflow import Workflow
 
 _SPECTRAL = "channel", "subchannel"
 _REVIEWED = 1 << 17  # visibilities in the search for delays, and lags in each search

@@ -1,0 +1,1 @@
+"""What the workflows of radio astronomy share, and the files that they read and write."""
