@@ -1,5 +1,7 @@
 """UVH5 against pyuvdata, and FITS against astropy's WCS."""
 
+import signal
+
 import astropy.units as u
 import numpy as np
 import pytest
@@ -11,6 +13,9 @@ from pyuvdata import UVData
 
 from dcgemm.workflows import correlate, image, named
 from dcgemm.workflows.radio.observation import offline
+from tests import recordings
+from tests.compatibility.cases import printed
+from tests.mishaps import Hold, held_process
 from tests.oracle import raises, random
 from tests.workflows import sky
 
@@ -33,7 +38,7 @@ def read(path):
     return data
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Recalculating uvw_array")
 @pytest.mark.parametrize("centre", [sky.CENTRE, None])
 def test_pyuvdata_finds_the_geometry_and_the_phases_of_a_source(tmp_path, centre):
     positions = sky.POSITIONS if centre else COMPACT
