@@ -10,6 +10,11 @@ from dcgemm.errors import DcgemmError
 from dcgemm.version import __version__
 
 if TYPE_CHECKING:
+    from dcgemm.api.algebra.cholesky import cholesky, solve
+    from dcgemm.api.algebra.cov import cov
+    from dcgemm.api.algebra.einsum import dot, einsum
+    from dcgemm.api.algebra.expression import Expression
+    from dcgemm.api.algebra.svd import Decomposition, svd
     from dcgemm.api.gemm import gemm
     from dcgemm.api.hemm import hemm, symm
     from dcgemm.api.herk import herk
@@ -30,12 +35,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DcgemmError",
+    "Decomposition",
+    "Expression",
     "Job",
     "Result",
     "Verdict",
     "View",
     "__version__",
+    "cholesky",
     "concatenate",
+    "cov",
+    "dot",
+    "einsum",
     "fourier",
     "gemm",
     "generated",
@@ -49,8 +60,10 @@ __all__ = [
     "recording",
     "samples",
     "series",
+    "solve",
     "stack",
     "steering",
+    "svd",
     "symm",
     "transpose",
     "verify",
@@ -59,20 +72,22 @@ __all__ = [
 
 # Imported on first use: Dask, Zarr and Numba take a second, and `dcgemm --help` needs none of them.
 # Each is in the module of `api` that has its name, but for these.
-_MODULES = {
-    "Verdict": "verify",
-    "View": "views.view",
-    "concatenate": "views.joining",
-    "fourier": "views.generated",
-    "generated": "views.generated",
-    "open": "views.view",
-    "raw": "views.files",
-    "recording": "views.files",
-    "samples": "views.samples",
-    "stack": "views.joining",
-    "steering": "views.steering",
-    "symm": "hemm",
+_ELSEWHERE = {
+    "algebra.cholesky": "cholesky solve",
+    "algebra.cov": "cov",
+    "algebra.einsum": "dot einsum",
+    "algebra.expression": "Expression",
+    "algebra.svd": "Decomposition svd",
+    "hemm": "symm",
+    "verify": "Verdict",
+    "views.files": "raw recording",
+    "views.generated": "fourier generated",
+    "views.joining": "concatenate stack",
+    "views.samples": "samples",
+    "views.steering": "steering",
+    "views.view": "View open",
 }
+_MODULES = {name: module for module, names in _ELSEWHERE.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:

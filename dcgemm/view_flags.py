@@ -49,7 +49,7 @@ def _join(x: Any, text: str, storage: dict[str, Any]) -> Any:
 
     if not isinstance(x, str):
         raise InputValueError("raw files follow one another already")
-    axis, first = _axis(text), dcgemm.open((paths := expand(x))[0], **storage)
+    axis, first = axis_from(text), dcgemm.open((paths := expand(x))[0], **storage)
     is_new = isinstance(axis, str) and axis not in first.dims
     return dcgemm.stack(paths, axis, **storage) if is_new else dcgemm.concatenate(paths, axis, **storage)
 
@@ -65,7 +65,7 @@ def _samples(x: Any, text: str, storage: dict[str, Any]) -> Any:
 
 def _merge(x: Any, text: str, storage: dict[str, Any]) -> Any:
     axes, given = _parsed(text, name=str)
-    return dcgemm.open(x, **storage).merge([*map(_axis, axes)], **given)
+    return dcgemm.open(x, **storage).merge([*map(axis_from, axes)], **given)
 
 
 def _parsed(text: str, **parsers: Any) -> tuple[list[str], dict[str, Any]]:
@@ -95,14 +95,14 @@ def _slice(x: Any, text: Any, storage: dict[str, Any]) -> Any:
 def _split(x: Any, text: str, storage: dict[str, Any]) -> Any:
     axis, length, *remainder = _items(text)
     rule: Any = ",".join(remainder) or "error"
-    return dcgemm.open(x, **storage).split(_axis(axis), int(length), rule)
+    return dcgemm.open(x, **storage).split(axis_from(axis), int(length), rule)
 
 
 def _axes(x: Any, text: str, storage: dict[str, Any]) -> Any:
-    return dcgemm.open(x, **storage).transpose(*map(_axis, _items(text)))
+    return dcgemm.open(x, **storage).transpose(*map(axis_from, _items(text)))
 
 
-def _axis(text: str) -> int | str:
+def axis_from(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
 

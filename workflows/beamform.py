@@ -24,7 +24,7 @@ from dcgemm.errors import InputValueError
 
 from . import simulation
 from .geometry import angles_of, directions_of, steering, tracking
-from .named import Array, Axes, Named, first
+from .named import Array, Axes, Named, first, stored
 from .outcome import Outcome
 from .radio.band import Settings, choice
 from .radio.front_end import FrontEnd, front_end
@@ -194,15 +194,29 @@ class _Beams:
     def adaptive(self, loading: float) -> tuple[Named, Named]:
         steps, batch, length = self.steps, list(self.cut.batch), self.cut.length
         covariance, sums = self._covariance("covariance"), self.cut.weight_sums(steps, batch)
-        operands = {covariance: BASELINE, self.vectors: ("beam", "antenna")} | (
-            {sums: BASELINE} if sums else {}
-        )
-        sizes, solve = (
-            self.sizes | {"antenna": self.vectors.sizes["antenna"]},
-            partial(_mvdr, loading, length),
-        )
-        coefficients = steps.map("coefficients", solve, operands, sizes, self.dtype, ("beam", "antenna"))
+        operands = {self._inverse(covariance, loading): BASELINE, covariance: BASELINE}
+        operands |= {self.vectors: ("beam", "antenna")} | ({sums: BASELINE} if sums else {})
+        sizes, function = self.sizes | {"antenna": self.vectors.sizes["antenna"]}, partial(_mvdr, length)
+        coefficients = steps.map("coefficients", function, operands, sizes, self.dtype, ("beam", "antenna"))
         return self._power(self._quadratic(coefficients, covariance), Named(np.array(1), ()), 1), coefficients
+
+    def _inverse(self, covariance: Named, loading: float) -> Named:
+        """Invert the loaded covariances, in double precision."""
+        steps, identity = self.steps, np.eye(covariance.sizes["antenna"], dtype=bool)
+        loaded = steps.map(
+            "work/loaded", partial(_loaded, loading), [covariance], covariance.sizes, complex, BASELINE
+        )
+        try:
+            return stored(
+                steps.job.solve(loaded.values, identity, "work/inverse", assume_a="pos"), loaded.axes
+            )
+        except np.linalg.LinAlgError as error:
+            raise InputValueError(
+                f"a covariance is singular with loading={loading:g} ({error}), as happens with fewer samples "
+                "than "
+                "antennas or two antennas with one signal. Raise loading or integrate, and repeat with "
+                "overwrite"
+            ) from None
 
     def stokes(self, power: Named, coefficients: Named, feeds: str) -> None:
         sizes = {axis: n for axis, n in self.sizes.items() if axis != "polarisation"}
@@ -270,27 +284,29 @@ def _stokes(matrix: Array, crossed: Array, coefficients: Array) -> Array:
     return np.asarray((matrix @ coherency.reshape(*coherency.shape[:-3], 4, -1)).real.mT)
 
 
-def _mvdr(
-    loading: float, length: int, covariance: Array, vectors: Array, weight_sums: Array | None = None
-) -> Array:
-    """Solve in double precision. A dead antenna is left out: having no noise, it would get all the weight."""
-    if weight_sums is not None:
-        vectors = vectors * np.sqrt(weight_sums.diagonal(axis1=-2, axis2=-1) / length)[..., None, :]
+def _live(covariance: Array) -> Array:
+    """Find the antennas to use. A dead one is left out: having no noise, it would get all the weight."""
     sound = np.isfinite(covariance).all(axis=(-2, -1), keepdims=True)
-    loaded = np.where(sound, covariance, 0).astype(np.complex128)
+    return np.asarray(np.where(sound, covariance, 0).diagonal(0, -2, -1).real > 0)
+
+
+def _loaded(loading: float, covariance: Array) -> Array:
+    live = _live(covariance)
+    loaded = np.where(live[..., None] & live[..., None, :], covariance, 0).astype(np.complex128)
     diagonal = np.einsum("...ii->...i", loaded)
-    live = diagonal.real > 0
     mean = diagonal.real.sum(axis=-1, keepdims=True) / np.maximum(live.sum(axis=-1, keepdims=True), 1)
     diagonal += np.where(live, loading * mean, 1)
-    try:
-        np.linalg.cholesky(loaded)  # a solve alone notices only exact zeros
-    except np.linalg.LinAlgError:
-        raise InputValueError(
-            f"a covariance is singular with loading={loading:g}, as happens with fewer samples than antennas "
-            "or two antennas with one signal. Raise loading or integrate, and repeat with overwrite"
-        ) from None
-    vectors = vectors * live[..., None, :]
-    solved = np.linalg.solve(loaded, vectors.mT).mT
+    return loaded
+
+
+def _mvdr(
+    length: int, inverse: Array, covariance: Array, vectors: Array, weight_sums: Array | None = None
+) -> Array:
+    used = _live(covariance) * (
+        1.0 if weight_sums is None else np.sqrt(weight_sums.diagonal(0, -2, -1) / length)
+    )
+    vectors = vectors * used[..., None, :]
+    solved = vectors @ inverse.mT
     response = np.vecdot(vectors, solved).real[..., None]
     return np.asarray(solved * (1 / np.where(response > 0, response, np.nan)))
 

@@ -62,6 +62,8 @@ class Step:
     """Stands for `out` in a call that is one step of a larger job, which then runs it."""
 
     run: Callable[[Statement, Mapping[str, Any]], Result]
+    job: Any = None  # the caller's, in which an operation of several steps runs them
+    name: Any = None
 
 
 def perform(name: str, state: Statement, out: Any, keywords: Mapping[str, Any]) -> Result:

@@ -17,13 +17,25 @@ from functools import partial
 from typing import Any
 
 from dcgemm.cli import workflow
-from dcgemm.core.options import Options, count, integers, size_in_bytes
+from dcgemm.core.options import Options, count, integers, names, size_in_bytes
 from dcgemm.errors import DcgemmError, InputError
 from dcgemm.version import __version__
-from dcgemm.view_flags import FLAGS
+from dcgemm.view_flags import FLAGS, axis_from
 
 _CONVERT_OPTIONS = "memory chunks shards compressors dims attrs overwrite missing progress storage_options"
-_PRODUCTS = "gemm", "herk", "hemm", "symm", "quadform", "transpose", "series"
+_PRODUCTS = (
+    "gemm",
+    "herk",
+    "hemm",
+    "symm",
+    "quadform",
+    "transpose",
+    "series",
+    "dot",
+    "cov",
+    "cholesky",
+    "solve",
+)
 # How the flags end whose values may begin with a minus.
 _SIGNED = "--alpha --beta --shape --functions --site -centre -axes -slice -split -merge -join -width"
 
@@ -31,8 +43,8 @@ _SIGNED = "--alpha --beta --shape --functions --site -centre -axes -slice -split
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(build_parser().parse_args(list(_joined(sys.argv[1:] if argv is None else argv))))
     name, verbose = arguments.pop("command"), arguments.pop("verbose")
-    if name in _PRODUCTS:
-        name, arguments["operation"] = "product", name
+    if name in (*_PRODUCTS, "einsum", "svd"):
+        name, arguments["operation"] = "product" if name in _PRODUCTS else "algebra", name
     return exit_status(partial(_run, name, arguments), verbose)
 
 
@@ -148,6 +160,43 @@ def build_parser() -> argparse.ArgumentParser:
     _add_options(series)
     _add_views(series, "x")
 
+    einsum = command("einsum", "sum a product over axes", ("subscripts", "as in NumPy, such as ij,jk->ik"))
+    einsum.add_argument("operands", nargs="+", metavar="OPERAND", help=operand)
+    einsum.add_argument("out", metavar="OUT", help=out[1])
+    einsum.add_argument(
+        "--conjugate", type=_typed(integers), default=(), metavar="N,N", help="these operands, from 0"
+    )
+    dot = command(
+        "dot", "multiply and sum over axes that are paired by name", ("x", operand), ("y", operand), out
+    )
+    dot.add_argument("--dim", type=_typed(names), metavar="NAME,NAME", help="default: those that both have")
+    cov = command("cov", "estimate the covariance of variables", ("x", operand), out)
+    cov.add_argument(
+        "--dim", type=axis_from, default=-1, metavar="AXIS", help="of the samples (default: the last)"
+    )
+    cov.add_argument("--ddof", default=1, metavar="N", help="default: 1")
+    cov.add_argument("--normalise", action="store_true", help="give the correlation coefficients")
+    svd = command(
+        "svd",
+        "find the leading singular values and vectors",
+        ("x", operand),
+        ("k", "how many"),
+        ("out", "the Zarr group to create"),
+    )
+    svd.add_argument("--dim", type=axis_from, metavar="AXIS", help="of the rows (default: the first)")
+    svd.add_argument("--center", action="store_true", help="subtract each column's mean")
+    svd.add_argument("--weights", metavar="PATH", help="a factor for each column")
+    svd.add_argument("--iterations", default=2, metavar="N", help="default: 2")
+    svd.add_argument("--seed", default=0, metavar="N", help="default: 0")
+    cholesky = command("cholesky", "factor positive definite matrices", factors[0], out)
+    cholesky.add_argument("--uplo", default="L", metavar="PART", help="the triangle to read and give: L or U")
+    solve = command("solve", "solve op(A)*X = B", *factors, out)
+    solve.add_argument("--assume-a", required=True, metavar="KIND", help="pos, lower or upper")
+    solve.add_argument("--op", default="N", metavar="OP", help="N, T, or C (conjugate transpose)")
+    for algebra, viewed in (einsum, ""), (dot, "xy"), (cov, "x"), (svd, "x"), (cholesky, "a"), (solve, "ab"):
+        _add_options(algebra, workflow.OPTIONS if algebra is svd else None)
+        _add_views(algebra, viewed)
+
     plan = command("plan", "plan a product from its sizes, to choose a cluster for it")
     plan.add_argument("--shape", type=_typed(count), nargs=3, required=True, metavar=("M", "N", "K"))
     plan.add_argument("--batch", type=_typed(count), metavar="B", help="the number of such products")
@@ -200,9 +249,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_options(demo, "memory threads progress")
 
     workflows = commands.add_parser("workflow", help="run a whole job: correlate, beamform, image or coils")
-    names = workflows.add_subparsers(dest="workflow", required=True, metavar="NAME")
+    kinds = workflows.add_subparsers(dest="workflow", required=True, metavar="NAME")
     for name, (summary, data, flags) in workflow.WORKFLOWS.items():
-        workflow.add_arguments(job := command(name, summary, under=names), data, flags)
+        workflow.add_arguments(job := command(name, summary, under=kinds), data, flags)
         _add_options(job, workflow.OPTIONS)
     return parser
 

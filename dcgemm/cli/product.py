@@ -9,7 +9,10 @@ from dcgemm.view_flags import with_views
 
 
 def run(operation: str, out: str, as_json: bool, **arguments: Any) -> None:
-    result = getattr(dcgemm, operation)(out=out, **with_views(arguments))
+    show_result(getattr(dcgemm, operation)(out=out, **with_views(arguments)), out, as_json)
+
+
+def show_result(result: dcgemm.Result, out: str, as_json: bool) -> None:
     if result.report is None:
         show(as_json, result.plan.to_dict(), str(result.plan))
     else:

@@ -51,6 +51,10 @@ def product_of(units: Units) -> str:
     return " ".join(f"{factor}^{power}" if power > 1 else factor for factor, power in factors.items())
 
 
+def quotient(first: Units, second: Units) -> Units:
+    return () if first == second else (*first, f"1/({product_of(second)})") if second else first
+
+
 def as_attributes(units: Units) -> dict[str, Any]:
     return {"units": product_of(units)} if units else {}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 
+from dcgemm.io.formats.absent import Constant
 from dcgemm.io.formats.array import ArraySource
 from dcgemm.io.formats.binary import FileSource
 from dcgemm.io.formats.csr import Csr
@@ -45,6 +46,13 @@ class OperandFingerprints:
         return self._first[key][1]
 
 
+def structure_of(source: Source) -> str | None:
+    """Give text that is equal for two like views of the same arrays, without reading or listing those."""
+    if isinstance(source, SourceView):
+        return source.combine([*map(structure_of, source.sources)])
+    return repr(_identity(source))
+
+
 def _identity(source: Source) -> Hashable:
     """Give a value that is equal each time the same array is opened."""
     match source:
@@ -58,4 +66,6 @@ def _identity(source: Source) -> Hashable:
             return source.file.path, source.offset, source.dtype, source.shape, source.frame
         case Hdf5Source():
             return source.file.path, source.dataset
+        case Constant():
+            return repr(source.value), source.dtype, source.shape
     return id(source)

@@ -58,7 +58,7 @@ class Job:
         self.options, self.fingerprints = options, OperandFingerprints()
         self._stack, self._bar = contextlib.ExitStack(), ProgressBar(options.progress)
         self._listeners: list[events.Listener] = [listener, self._bar]
-        self._keeper: LeaseKeeper | None = None
+        self._keepers: dict[str, LeaseKeeper] = {}
         self._staging = Staging(self._stack, options.timeout)
         self._stack.callback(self._bar.close)
 
@@ -73,10 +73,10 @@ class Job:
             listener(event)
 
     def lease(self, location: Location) -> LeaseKeeper:
-        """Give the lease on the job's one output."""
-        if not self._keeper:
-            self._keeper = self._stack.enter_context(held(location))
-        return self._keeper
+        """Give the lease on the job's output, or on the group of its intermediate arrays."""
+        if location.url not in self._keepers:
+            self._keepers[location.url] = self._stack.enter_context(held(location))
+        return self._keepers[location.url]
 
     @functools.cached_property
     def cluster(self) -> Cluster:

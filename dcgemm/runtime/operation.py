@@ -55,7 +55,7 @@ class Operation(ABC, Generic[P]):
                 check_shape(operand.name, operand.shape)
         check_shape("the result", contents.shape)
         self.given, self.read, self.contents = given, read, contents
-        self.output, self.options = output, options
+        self.output, self.options, self._recorded = output, options, (given, read)
         self.parameters = parameters | {"missing": options.missing}
         if options.run_id:
             self.parameters["run_id"] = options.run_id
@@ -82,8 +82,15 @@ class Operation(ABC, Generic[P]):
             require_room("the result", nbytes, "Give `out`")
         return 0 if resources.remote else nbytes
 
+    def stand_for(self, parameters: Json, inputs: Sequence[Operand]) -> None:
+        """Record a larger call in place of its own, as the last of that call's steps."""
+        shared = {name: getattr(self.options, name) for name in ("method", "precision", "missing", "run_id")}
+        self.parameters = {name: x for name, x in (parameters | shared).items() if x is not None}
+        self._recorded = inputs, inputs
+
     def record(self, fingerprints: OperandFingerprints) -> Json:
         """Describe the call, for the output's record of it."""
-        read = {operand.name: fingerprints.of(operand) for operand in self.read}
-        operands = {x.name: x.describe() | {"fingerprint": read.get(x.name, "unread")} for x in self.given}
+        given, used = self._recorded
+        read = {x.name: fingerprints.of(x) for x in (*self.read, *used)}  # the last of a name counts
+        operands = {x.name: x.describe() | {"fingerprint": read.get(x.name, "unread")} for x in given}
         return {"version": __version__, **self.parameters, "operands": operands}

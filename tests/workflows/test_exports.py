@@ -56,7 +56,8 @@ def test_pyuvdata_finds_the_geometry_and_the_phases_of_a_source(tmp_path, centre
     afresh.set_lsts_from_time_array()
     afresh._set_app_coords_helper()
     afresh.set_uvws_from_antenna_positions(update_vis=False)
-    np.testing.assert_allclose(data.uvw_array, afresh.uvw_array, atol=0.01)
+    # pyuvdata finds north over a whole degree, which turns u and v by some arcseconds.
+    assert (abs(data.uvw_array - afresh.uvw_array) < [0.5, 0.5, 1e-3]).all()
     assert abs(np.angle(data.data_array)).max() > 1
     data.phase(lon=np.radians(SOURCE[0]), lat=np.radians(SOURCE[1]), cat_name="source", epoch=2000)
     assert abs(np.angle(data.data_array.mean(axis=1))).max() < 0.02

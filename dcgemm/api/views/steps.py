@@ -129,12 +129,17 @@ def merge(x: Operand, opener: Opener, given: Any, name: str | None) -> Operand:
     return x.through(as_numbers(source, conjugate), f".merge({at},{len(axes)})", labels)
 
 
+def as_operand(given: Any, x: Operand) -> Any:
+    """Give a Python number the precision of `x`, which as in NumPy it does not widen."""
+    if type(given) not in (int, float, complex):
+        return given
+    return np.asarray(
+        given, np.result_type(np.finfo(np.result_type(np.float32, x.stored.dtype)).dtype, given)
+    )
+
+
 def scaled(x: Operand, opener: Opener, given: Any) -> Operand:
-    if type(given) in (int, float, complex):  # which, as in NumPy, do not widen the type
-        given = np.asarray(
-            given, np.result_type(np.finfo(np.result_type(np.float32, x.stored.dtype)).dtype, given)
-        )
-    weights = with_numbers(opener(given, "weights"))
+    weights = with_numbers(opener(as_operand(given, x), "weights"))
     missing = len(x.shape) - len(weights.shape)
     if missing < 0 or any(n not in (1, m) for n, m in zip(weights.shape, x.shape[missing:], strict=True)):
         raise InputValueError(f"weights of shape {weights.shape} do not broadcast to the view's {x.shape}")

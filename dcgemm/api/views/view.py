@@ -7,20 +7,21 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dcgemm.api.arguments.operands import Opener, Recipe, with_numbers
 from dcgemm.api.types import Index, OperandLike
-from dcgemm.api.views import steps
+from dcgemm.api.views import arithmetic, steps
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.options import Options, checked, label
 from dcgemm.core.region import Shape, whole
 from dcgemm.core.units import product_of
 from dcgemm.errors import InputValueError
 from dcgemm.io.context import IOContext
+from dcgemm.io.formats.absent import Constant
 from dcgemm.io.labels import coordinates
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source, read_into
@@ -29,6 +30,9 @@ from dcgemm.io.views.base import Keyed
 from dcgemm.io.views.elementwise import as_numbers, unexpanded
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.workers.info import require_room
+
+if TYPE_CHECKING:
+    from dcgemm.api.algebra.expression import Expression
 
 
 def open(
@@ -68,6 +72,15 @@ def open(
 def view_of(make: Callable[[Opener], Operand], storage_options: Mapping[str, Any] | None = None) -> "View":
     options = Options.parse({"storage_options": storage_options})
     return View(make, options.storage_options, make(Opener("x", options)))
+
+
+def pinned(operand: Operand) -> "View":
+    """Make a view of what is open already, which no call then opens again."""
+    return view_of(lambda opener: replace(operand, name=opener.name))
+
+
+def constant(value: np.generic, shape: Shape) -> "View":
+    return pinned(Operand.of("x", Constant(value, shape), steps=f"constant({value})"))
 
 
 def anchored(x: Any) -> Any:
@@ -147,6 +160,36 @@ class View(Recipe):
     def __getitem__(self, key: Index | tuple[Index, ...]) -> "View":
         """Index it with integers, slices, `...` and `None`, as in NumPy."""
         return self._then(steps.indexed, key)
+
+    @property
+    def T(self) -> "View":
+        """The view with its axes reversed."""
+        return self.transpose()
+
+    @property
+    def H(self) -> "View":
+        """The conjugate, with the last two axes swapped."""
+        return self.conj().transpose(*range(self.ndim - 2), *range(self.ndim)[:-3:-1])
+
+    @property
+    def real(self) -> "View":
+        """The real parts."""
+        return self._then(arithmetic.part, np.real)
+
+    @property
+    def imag(self) -> "View":
+        """The imaginary parts."""
+        return self._then(arithmetic.part, np.imag)
+
+    def astype(self, dtype: DTypeLike) -> "View":
+        """Convert each element as it is read.
+
+        Parameters
+        ----------
+        dtype
+            The new type, which must be complex if the view is.
+        """
+        return self._then(arithmetic.converted, dtype)
 
     def conj(self) -> "View":
         """Take the complex conjugate of each element."""
@@ -272,6 +315,46 @@ class View(Recipe):
         array([3., 0.])
         """
         return self._then(steps.scaled, anchored(weights))
+
+    def __add__(self, other: OperandLike) -> "View":
+        """Add an operand that broadcasts with it."""
+        return self._then(arithmetic.combined, np.add, anchored(other), False)
+
+    def __radd__(self, other: OperandLike) -> "View":
+        return self._then(arithmetic.combined, np.add, anchored(other), True)
+
+    def __sub__(self, other: OperandLike) -> "View":
+        """Subtract an operand that broadcasts with it."""
+        return self._then(arithmetic.combined, np.subtract, anchored(other), False)
+
+    def __rsub__(self, other: OperandLike) -> "View":
+        return self._then(arithmetic.combined, np.subtract, anchored(other), True)
+
+    def __mul__(self, other: OperandLike) -> "View":
+        """Multiply by an operand that broadcasts with it."""
+        return self._then(arithmetic.combined, np.multiply, anchored(other), False)
+
+    def __rmul__(self, other: OperandLike) -> "View":
+        return self._then(arithmetic.combined, np.multiply, anchored(other), True)
+
+    def __truediv__(self, other: OperandLike) -> "View":
+        """Divide by an operand that broadcasts with it."""
+        return self._then(arithmetic.combined, np.divide, anchored(other), False)
+
+    def __rtruediv__(self, other: OperandLike) -> "View":
+        return self._then(arithmetic.combined, np.divide, anchored(other), True)
+
+    def __neg__(self) -> "View":
+        return self * -1
+
+    def __matmul__(self, other: "OperandLike | Expression") -> "Expression":
+        """Begin a matrix product, which its `compute` carries out."""
+        from dcgemm.api.algebra.expression import matmul  # which is made of views
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: OperandLike) -> "Expression":
+        return open(other) @ self
 
     def __invert__(self) -> "View":
         """Give true where it is zero or false, so that `v.scale(~flags)` leaves out what is flagged."""

@@ -14,6 +14,7 @@ from dcgemm.io.formats.absent import Constant, Gap
 from dcgemm.io.formats.hdf5_chunks import Hdf5Source
 from dcgemm.io.recordings.vdif_frames import VdifSamples
 from dcgemm.io.source import Source
+from dcgemm.io.views.arithmetic import Broadcast, Combined, Diagonal
 from dcgemm.io.views.base import AxesView, Elementwise
 from dcgemm.io.views.elementwise import IsZero, Scaled
 from dcgemm.io.views.joining import Concatenated, Merged, concatenated, repeated
@@ -50,7 +51,7 @@ def presence(source: Source) -> Source:
             return replace(source, levels=None)
         case Gap():
             return Constant(np.False_, source.shape)
-        case Sliced() | Split() | Squeezed() | AxesView() | Merged():
+        case Sliced() | Split() | Squeezed() | AxesView() | Merged() | Broadcast() | Diagonal():
             return replace(source, source=presence(source.source))
         case Concatenated():
             return concatenated([*map(presence, source.sources)], source.axis)
@@ -59,7 +60,7 @@ def presence(source: Source) -> Source:
             return Squeezed(Sliced(presence(source.source), last, range(1)), last)
         case Unpacked():
             return repeated(presence(source.source), len(source.layout.shape) - 1, source.per_byte)
-        case Parts():
+        case Parts() | Combined():
             return IsZero(IsZero(Scaled(presence(source.source), presence(source.other))))
         case _ if hasattr(source, "presence"):  # a view from a layer above
             return cast(Source, source.presence())

@@ -13,6 +13,7 @@ from zarr.codecs import Crc32cCodec
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.options import Options
 from dcgemm.core.region import Region, Shape, index, shape_of, whole
+from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.context import IOContext
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import storage_errors
@@ -21,11 +22,16 @@ from dcgemm.io.zarr.source import ZarrSource
 from dcgemm.io.zarr.units import UnitFormat
 
 
-def scratch_location(out: Location | None, options: Options) -> Location:
-    """By default beside the output, which workers must be able to reach anyway."""
+def scratch_location(out: Location | None, options: Options, lasting: bool = False) -> Location:
+    """Choose a place beside the output by default, which workers must be able to reach anyway.
+
+    A `lasting` one is the same for each run with that output.
+    """
     folder = beside(out) if out and not out.resident and not options.scratch else None
     folder = folder or Location.parse(options.scratch or tempfile.gettempdir(), options.storage_options)
-    return folder.child(f".dcgemm-scratch-{uuid.uuid4().hex}")
+    return folder.child(
+        f".dcgemm-work-{digest(str(out))}" if lasting else f".dcgemm-scratch-{uuid.uuid4().hex}"
+    )
 
 
 def describe_scratch(name: str, location: Location, shape: Shape, dtype: DType, chunks: Shape) -> ZarrSource:

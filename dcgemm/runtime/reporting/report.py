@@ -4,6 +4,7 @@ import dataclasses
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,11 @@ from dcgemm.runtime.reporting.events import (
     TaskEnded,
     WorkerJoined,
     WorkerLeft,
+)
+
+_ADDED = (
+    "flops bytes_read bytes_written blocks blocks_resumed tasks absent_chunks pad_seconds product_seconds "
+    "combine_seconds flops_resumed device_seconds fallback_blocks"
 )
 
 
@@ -92,6 +98,23 @@ class Report:
         if self.verification:
             parts.append("verified")
         return parts
+
+
+def combined(reports: Sequence[Report], seconds: float) -> Report:
+    """Add up the reports of a job's steps. What cannot be added is that of the largest."""
+    main = max(reports, key=lambda report: report.flops, default=None)
+    found: dict[str, Any] = {
+        name: sum(getattr(report, name) for report in reports) for name in _ADDED.split()
+    }
+    found |= {name: getattr(main, name, None) for name in ("verification", "device", "kernel")}
+    busy = sum(report.occupancy * report.seconds for report in reports)
+    return Report(
+        **found,
+        seconds=seconds,
+        workers=max((report.workers for report in reports), default=0),
+        occupancy=busy / seconds,
+        without_checksums=tuple({name: 0 for report in reports for name in report.without_checksums}),
+    )
 
 
 class Tally:

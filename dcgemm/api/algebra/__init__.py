@@ -1,0 +1,1 @@
+"""What is made of several products and maps: contractions, covariances and factorisations."""
