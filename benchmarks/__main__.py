@@ -17,6 +17,7 @@ def main() -> None:
     from benchmarks.gpu import savings as gpu_savings
     from benchmarks.harness import Bench, describe_machine
     from benchmarks.jobs import (
+        algebra,
         clusters,
         cores,
         files,
@@ -67,6 +68,10 @@ def main() -> None:
         "beams": instruments.beams,
         "quadform": instruments.quadform,
         "workflows": workflows.workflows,
+        "einsum": algebra.contractions,
+        "cov": algebra.cov,
+        "svd": algebra.svd,
+        "cholesky": algebra.cholesky,
         "transpose": transposition.dense,
         "series": series.on_cores,
         "series-powers": series.powers,

@@ -181,29 +181,29 @@ def filter_bank(bench: Bench) -> None:
             vis = sums.reshape(16, -1, channels, 32, 32).sum(1)
             return np.fft.fftshift(vis.compute(scheduler="threads"), 1)
 
-    reports = []
+    (file := bench.folder / "b/x.bin").parent.mkdir()
+    voltages[...].tofile(file)
+    inputs, reports = (
+        {"dcgemm": voltages, "dcgemm, from a raw file": dcgemm.raw(file, "i1", voltages.shape)},
+        {},
+    )
 
-    def ours() -> Any:
-        options = {
-            "channelise": channels,
-            "taps": taps,
-            "integrate": length,
-            "memory": "512MiB",
-            "progress": False,
-        }
-        reports.append((outcome := correlate.run(voltages, out, **options)).reports["vis"])
+    def ours(name: str) -> Any:
+        options = {"channelise": channels, "taps": taps, "memory": "512MiB", "progress": False}
+        reports[name] = (outcome := correlate.run(inputs[name], out, integrate=length, **options)).reports[
+            "vis"
+        ]
         return outcome["vis"]
 
     x = (voltages[: length + (taps - 1) * channels, :2] @ np.array([1, 1j])).T
     first = sliding_window_view(x, taps * channels, 1)[:, ::channels] @ window
     expected = first @ first.conj().T / (channels * spectra)
-    contenders = {f"map_overlap, {n} spectra": partial(peer, n) for n in (64, 256) if n <= spectra} | {
-        "dcgemm": ours
-    }
+    peers = {f"map_overlap, {n} spectra": partial(peer, n) for n in (64, 256) if n <= spectra}
+    contenders = peers | {name: partial(ours, name) for name in inputs}
     seconds = bench.race(
         contenders, lambda vis: np.testing.assert_allclose(vis[0, channels // 2, :2, :2], expected, atol=1)
     )
-    heading("", "seconds", "dcgemm is faster by")
+    heading("", "seconds", "× the best peer", "read ÷ input")
     for name, taken in seconds.items():
-        row(name, taken, taken / seconds["dcgemm"])
-    print(f"\nread ÷ input: {reports[0].bytes_read / voltages.nbytes:.2f}; {reports[0]}")
+        read = reports[name].bytes_read / voltages.nbytes if name in reports else ""
+        row(name, taken, min(map(seconds.__getitem__, peers)) / taken, read)

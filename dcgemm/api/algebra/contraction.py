@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +30,10 @@ from dcgemm.io.views.elementwise import unexpanded
 from dcgemm.runtime.fingerprints import structure_of
 
 Indices = tuple[Hashable, ...]
+
+# An output cannot merge its axes. So several free ones are either batch axes, which makes thin products, or
+# are merged in scratch and copied. The copy pays from this many terms in a sum.
+_WORTH_A_COPY = 64
 
 
 @dataclass(frozen=True)
@@ -65,19 +69,20 @@ def contract(given: Sequence[Indices], output: Indices, steps: Steps) -> Result:
     if len(terms) == 1:
         return _summed(terms[0], output, out, dtype)
 
-    def stored(indices: Indices, result: Result) -> Term:
-        return Term(steps.view(result), indices)
-
     for number, term in enumerate(terms):
         wanted = {*output, *(index for other in terms if other is not term for index in other.indices)}
         if (kept := tuple(index for index in term.indices if index in wanted)) != term.indices:
-            terms[number] = stored(kept, _summed(term, kept, steps.work(f"sum-{number}"), dtype))
+            terms[number] = Term(steps.view(_summed(term, kept, steps.work(f"sum-{number}"), dtype)), kept)
     for number, pair in enumerate(_order(terms, output)[:-1]):
-        a, b = (terms.pop(at) for at in sorted(pair, reverse=True))
+        b, a = (terms.pop(at) for at in sorted(pair, reverse=True))
         wanted = {*output, *(index for other in terms for index in other.indices)}
-        kept = tuple(index for index in b.sizes | a.sizes if index in wanted)
-        terms.append(stored(kept, _multiplied(b, a, kept, steps, f"product-{number}", None, dtype)))
-    return _multiplied(terms[0], terms[1], output, steps, "square", out, dtype)
+        terms.append(_as_matrices(a, b, wanted, steps, f"product-{number}", dtype))
+    a, b = terms
+    free = max(len(set(x.indices) - set(y.indices)) for x, y in ((a, b), (b, a)))
+    depth, mates = math.prod(length for index, length in a.sizes.items() if index not in output), _mates(a, b)
+    if free > 1 and (depth >= _WORTH_A_COPY or mates) and 0 not in (*a.view.shape, *b.view.shape):
+        return _summed(_as_matrices(a, b, set(output), steps, "product", dtype), output, out, dtype)
+    return _product(a, b, output, out, dtype, bool(mates))
 
 
 def _sizes_and_labels(
@@ -146,23 +151,25 @@ def _summed(x: Term, output: Indices, out: Any, dtype: DType) -> Result:
     return _product(x, Term(constant(np.True_, tuple(summed.values())), tuple(summed)), output, out, dtype)
 
 
-def _multiplied(a: Term, b: Term, output: Indices, steps: Steps, name: str, out: Any, dtype: DType) -> Result:
-    out = out or steps.work(name)
+def _as_matrices(a: Term, b: Term, wanted: Set[Hashable], steps: Steps, name: str, dtype: DType) -> Term:
+    """Store a product with each one's free axes merged, and give it with those apart again."""
+    batch = [index for index in a.indices if index in b.indices and index in wanted]
     mates = _mates(a, b)
-    free = [index for index in a.indices if index not in b.indices]
-    if not mates or len(free) < 2:
-        return _product(a, b, output, out, dtype, bool(mates))
-    # Several free axes make a Hermitian matrix only together, and an output cannot merge its axes.
-    batch = [index for index in output if index in a.indices and index in b.indices]
-    summed = [index for index in a.indices if index not in output]
-    rows = a.along([*batch, *summed, *free]).merge(tuple(range(-len(free), 0)))
-    left, right = (Term(x, (*batch, *summed, (side,))) for side, x in enumerate((rows, rows.conj())))
-    square = steps.view(
-        _product(left, right, (*batch, (0,), (1,)), steps.work(f"{name}-merged"), dtype, True)
-    )
-    lengths = [a.sizes[index] for index in free]
-    whole = unmerged(unmerged(square, len(batch) + 1, lengths), len(batch), lengths)
-    return _summed(Term(whole, (*batch, *free, *map(mates.__getitem__, free))), output, out, dtype)
+    rows = [index for index in a.indices if index not in b.indices]
+    columns = [mates[x] for x in rows] if mates else [index for index in b.indices if index not in a.indices]
+    if 0 in (sizes := a.sizes | b.sizes).values():  # which could not be split again
+        order = *batch, *rows, *columns
+        return Term(steps.view(_product(a, b, order, steps.work(name), dtype)), order)
+    matrices: list[Term] = []
+    for term, free in (a, rows), (b, columns):
+        shared = [index for index in term.indices if index not in free]
+        merged = term.along([*shared, *(free or [None])]).merge(tuple(range(-max(len(free), 1), 0)))
+        matrices.append(Term(merged, (*shared, (len(matrices),))))
+    result = _product(matrices[0], matrices[1], (*batch, (0,), (1,)), steps.work(name), dtype, bool(mates))
+    view = steps.view(result)
+    for axis, free in (len(batch) + 1, columns), (len(batch), rows):
+        view = unmerged(view, axis, [sizes[x] for x in free]) if free else view[(*[slice(None)] * axis, 0)]
+    return Term(view, (*batch, *rows, *columns))
 
 
 def unmerged(view: View, axis: int, lengths: Sequence[int]) -> View:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from dcgemm.api.algebra.blocks import from_blocks, in_blocks, swapped
 from dcgemm.api.algebra.contraction import Term, unmerged
@@ -202,7 +203,7 @@ def _orthonormalised(steps: Steps, name: str, tall: View) -> tuple[View, View]:
 
 
 def _qr(blocks: Array) -> Array:
-    return np.concatenate(np.linalg.qr(blocks), axis=-2)
+    return np.stack([np.concatenate(scipy.linalg.qr(x, mode="economic", check_finite=False)) for x in blocks])
 
 
 def _phases(steps: Steps, modes: View) -> Array:

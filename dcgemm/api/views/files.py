@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from dcgemm.api.arguments.dtypes import levels_of
 from dcgemm.api.arguments.operands import Opener, with_numbers
 from dcgemm.api.types import PathLike
-from dcgemm.api.views.view import View, view_of
+from dcgemm.api.views.view import View, remembering, view_of
 from dcgemm.core.arrays import DType
 from dcgemm.core.limits import check_shape
 from dcgemm.core.options import checked, count, integers, names
@@ -79,7 +79,7 @@ def raw(
     named = (None,) * len(lengths) if dims is None else checked("dims", dims, names)
     if len(named) != len(lengths):
         raise InputValueError(f"dims={dims!r} needs one name for each of the {len(lengths)} axes")
-    return view_of(partial(_raw, local_files(files), kind, lengths, skipped, framing, named))
+    return view_of(remembering(partial(_raw, local_files(files), kind, lengths, skipped, framing, named)))
 
 
 def _sizes(number: int, given: Any) -> tuple[int, ...]:
@@ -149,7 +149,7 @@ def recording(
     )
     if (reading.polarisations or 1) > 2:
         raise InputValueError(f"polarisations={polarisations!r}: expected 1 or 2")
-    return view_of(partial(_recording, local_files(files), reading))
+    return view_of(remembering(partial(_recording, local_files(files), reading)))
 
 
 def _rate(given: Any) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from dcgemm.api.arguments.operands import Opener, with_numbers
 from dcgemm.api.types import OperandLike, PathLike
 from dcgemm.api.views.steps import axis_of, indexed, text
-from dcgemm.api.views.view import View, anchored, view_of
+from dcgemm.api.views.view import View, anchored, remembering, view_of
 from dcgemm.core.units import product_of
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io import sampling
@@ -54,7 +54,7 @@ def concatenate(
     >>> np.asarray(dcgemm.concatenate([[1, 2], [3]], 0)).tolist()
     [1, 2, 3]
     """
-    return view_of(partial(_concatenated, _listed(operands), axis), storage_options)
+    return view_of(remembering(partial(_concatenated, _listed(operands), axis)), storage_options)
 
 
 def stack(
@@ -92,7 +92,7 @@ def stack(
     if isinstance(axis, str) and name is not None:
         raise InputValueError(f"axis={axis!r} is the new axis's name already. Give a number with name")
     place = (0, axis) if isinstance(axis, str) else (axis, name)
-    return view_of(partial(_stacked, _listed(operands), *place), storage_options)
+    return view_of(remembering(partial(_stacked, _listed(operands), *place)), storage_options)
 
 
 def _listed(operands: Any) -> list[Any]:

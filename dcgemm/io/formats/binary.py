@@ -24,6 +24,7 @@ from dcgemm.io.views.base import AxesView
 
 _PIECE_BYTES = 1 << 20
 _RUN_BYTES = 16 << 10  # shorter reads are mostly overhead
+_MOST_ABREAST = _PIECE_BYTES // _RUN_BYTES
 
 
 def open_npy(file: InputFile) -> Source:
@@ -46,6 +47,7 @@ class FileSource:
     shape: Shape
     offset: int
     frame: tuple[int, int] | None = None  # the bytes of a header and a payload, which then take turns
+    abreast: bool = False  # each piece is to have many indices of the first axis, as a product's rows
 
     unguarded = True
 
@@ -73,7 +75,11 @@ class FileSource:
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         wide = (*region[: self._outer], *whole(self.shape[self._outer :]))
-        box = leading(shape_of(wide), _PIECE_BYTES // self.dtype.itemsize)
+        most, rows = (
+            _PIECE_BYTES // self.dtype.itemsize,
+            min(len(wide[0]), _MOST_ABREAST) if self.abreast else 0,
+        )
+        box = (rows, *leading(shape_of(wide[1:]), most // rows)) if rows else leading(shape_of(wide), most)
         with storage_errors(f"{self.file.name}: reading {self.file.path}"):
             for local in cells(whole(shape_of(wide)), box) if all(region) else ():
                 part = tuple(span[r.start : r.stop] for span, r in zip(wide, local, strict=True))

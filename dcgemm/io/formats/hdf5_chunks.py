@@ -2,13 +2,13 @@
 
 import functools
 import math
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numcodecs
 import numpy as np
+from isal import isal_zlib  # which inflates twice as fast as zlib
 
 from dcgemm.core.arrays import BYTE, Array, DType, Piece
 from dcgemm.core.layout import Layout
@@ -39,7 +39,7 @@ class Hdf5Source:
     @functools.cached_property
     def layout(self) -> Layout:
         nbytes, deflated = math.prod(self.chunks) * self.dtype.itemsize, DEFLATE in self.filters
-        seconds = 0.3e-9 + 4e-9 * deflated + 1e-9 * (len(self.filters) - deflated)
+        seconds = 0.3e-9 + 2e-9 * deflated + 1e-9 * (len(self.filters) - deflated)
         scratch = nbytes * (1 + len(self.filters) + 2 * deflated)
         return Layout(self.shape, self.dtype.itemsize, self.chunks, seconds, 1e-4, scratch=scratch)
 
@@ -100,13 +100,13 @@ class Hdf5Source:
                     data = self._undone(filter, data, nbytes + 4 * len(self.filters), context)
             if data.size != nbytes:
                 raise ValueError(f"it holds {data.size:,} bytes instead of {nbytes:,}")
-        except (ValueError, RuntimeError, zlib.error) as error:
+        except (ValueError, RuntimeError, isal_zlib.error) as error:  # type: ignore[misc]
             raise DamagedChunkError(f"{self._name(part)} is damaged: {error}. Restore it") from error
         return data.view(self.dtype).reshape(self.chunks)
 
     def _undone(self, filter: int, data: Array, most: int, context: IOContext) -> Array:
         if filter == DEFLATE:
-            decoded = (stream := zlib.decompressobj()).decompress(data.data, most)
+            decoded = (stream := isal_zlib.decompressobj()).decompress(data.data, most)
             if not stream.eof:
                 raise ValueError("it is cut short, or too long")
             return np.frombuffer(decoded, BYTE)

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -112,13 +113,14 @@ class _Block:
         return cls(sizes | {"polarisation": polarisations}, bits, 2 - is_real, levels)
 
     def source(self, file: InputFile, offset: int) -> Source:
+        stored_as = partial(FileSource, file, offset=offset, abreast=next(iter(self.sizes)) == "antenna")
         *outer, polarisations = shape = tuple(self.sizes.values())
         if self.levels:
-            codes = FileSource(file, BYTE, (*outer, polarisations * self.bits // 4), offset)
+            codes = stored_as(BYTE, (*outer, polarisations * self.bits // 4))
             return Pairs(Split(Unpacked(codes, self.levels, high_first=True), len(outer), 2))
         if self.bits == 4:
-            return Nibbles(FileSource(file, BYTE, shape, offset), nibble_type("ri", 0))
-        stored = FileSource(file, np.dtype(f"<i{self.bits // 8}"), (*shape, *[2] * (self.parts - 1)), offset)
+            return Nibbles(stored_as(BYTE, shape), nibble_type("ri", 0))
+        stored = stored_as(np.dtype(f"<i{self.bits // 8}"), (*shape, *[2] * (self.parts - 1)))
         return Pairs(stored) if self.parts == 2 else stored
 
 

@@ -6,13 +6,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dcgemm.core.arrays import Piece
+import numpy as np
+
+from dcgemm.core.arrays import Array, Piece, Reused
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, along, groups_in
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView, SourceView
 
+_LEAST_PIECE = 1 << 16  # elements: smaller rows are copied together, since each piece costs its Python
 _COSTS = "byte_seconds", "unit_seconds", "latency", "scratch", "resident", "stored_ratio"
 
 
@@ -96,26 +99,37 @@ class Merged(SourceView):
         skewed = axis in stored.skewed if rows > 1 else axis + 1 in stored.skewed or length % columns > 0
         merged = stored.with_axis(axis + 1).with_axis(axis, (stored.shape[axis] * length, unit, skewed))
         shown = rows * columns / (stored.unit[axis] * stored.unit[axis + 1])
-        return replace(merged, stored_ratio=stored.stored_ratio / (1 if stored.exact else shown))
+        ratio = stored.stored_ratio / (1 if stored.exact else shown)
+        return replace(merged, stored_ratio=ratio, scratch=stored.scratch + _LEAST_PIECE * stored.itemsize)
 
     def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
         for box, _ in groups_in(region[self.axis], self._length):
             yield self.source, along(region, self.axis, *box)
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
-        axis, length = self.axis, self._length
+        axis, length, room = self.axis, self._length, Reused()
         for source, box in self.reads(region):
             for part, values in source.read(box, context):
-                (rows, columns), shape, before = part[axis : axis + 2], values.shape, (slice(None),) * axis
-                outer, inner = values.strides[axis : axis + 2]
-                together = (
-                    len(rows) if len(columns) == length and (outer == inner * length or length == 1) else 1
-                )
-                for at in range(0, len(rows), together):  # never a copy
-                    start = rows[at] * length + columns.start
-                    span = range(start, start + together * len(columns))
-                    run = values[(*before, slice(at, at + together))]
-                    yield (
-                        (*part[:axis], span, *part[axis + 2 :]),
-                        run.reshape(*shape[:axis], len(span), *shape[axis + 2 :]),
-                    )
+                (rows, columns), (outer, inner) = part[axis : axis + 2], values.strides[axis : axis + 2]
+                in_one_run = outer == inner * length or length == 1
+                small = max(_LEAST_PIECE * len(rows) // max(values.size, 1), 1)
+                together = 1 if len(columns) < length else len(rows) if in_one_run else small
+                for at in range(0, len(rows), together):
+                    run = values[(*[slice(None)] * axis, slice(at, at + together))]
+                    start, count = rows[at] * length + columns.start, run.shape[axis] * len(columns)
+                    if run.shape[axis] > 1 and not in_one_run:
+                        run = _packed(run, axis, room)
+                    shape = along(along(run.shape, axis), axis, count)
+                    yield along(along(part, axis), axis, range(start, start + count)), run.reshape(shape)
+
+
+def _packed(values: Array, axis: int, room: Reused) -> Array:
+    """Copy values so that an axis and the next are one run. The others keep their order in memory."""
+    order = sorted(set(range(values.ndim)) - {axis}, key=lambda other: -abs(values.strides[other]))
+    order.insert(order.index(axis + 1), axis)
+    copy = room.empty(tuple(values.shape[other] for other in order), values.dtype).transpose(
+        np.argsort(order)
+    )
+    word = f"V{values.itemsize}" if values.dtype.names else values.dtype  # NumPy copies records by field
+    copy.view(word)[...] = values.view(word)
+    return copy

@@ -36,10 +36,16 @@ def output_chunks(problem: Problem, memory: int, large: bool = False) -> Shape:
     readers = [layout.scratch for layout in (problem.a, problem.b, problem.c) if layout]
     along = [input_chunk(problem, axis) for axis in range(len(problem.shape))]
     chunks = choose_chunks(problem.shape, problem.dtype.itemsize, memory - max(readers), along, large)
-    # A patch is whole chunks. With too many matrices in one, its pads could not span an input chunk.
-    m, n = chunks[-2:]
-    pads = sum(
-        rows * min(x.unit[-1], problem.depth) * x.itemsize for rows, x in ((m, problem.a), (n, problem.b))
+    # A patch is whole chunks. With too many rows or matrices in one, its pads could not span an input chunk.
+    *batch, m, n = chunks
+    spans = [min(x.unit[-1], problem.depth) * x.itemsize for x in (problem.a, problem.b)]
+    least = CHUNK_BYTES_RANGE[0] // problem.dtype.itemsize
+    m, n = (
+        nested_chunks([rows], [unit], max(memory // (16 * span + 1), unit, least // other))[0]
+        if rows > 4 * other
+        else rows
+        for rows, other, unit, span in zip((m, n), (n, m), along[-2:], spans, strict=True)
     )
-    most = max(1, memory // (8 * pads + 1), CHUNK_BYTES_RANGE[0] // (m * n * problem.dtype.itemsize))
+    most = max(1, memory // (8 * (m * spans[0] + n * spans[1]) + 1), least // (m * n))
+    chunks = *batch, m, n
     return problem.structure.chunks(nested_chunks(chunks, along, most * m * n))
