@@ -11,7 +11,9 @@ validation:
 nav:
   - index.md
   - Guides:
+      - files.md
       - views.md
+      - algebra.md
       - hermitian.md
       - transpose.md
       - sparse.md
@@ -25,6 +27,7 @@ nav:
       - monitoring.md
   - Workflows:
       - workflows/README.md
+      - telescope.md
       - workflows/correlate.md
       - workflows/beamform.md
       - workflows/image.md
