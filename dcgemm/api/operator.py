@@ -5,9 +5,10 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
+import scipy
 
 from dcgemm.api.arguments.dtypes import result_dtype
 from dcgemm.api.arguments.product import TRIANGLES, check_choice
@@ -22,15 +23,12 @@ from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.workers.chunk_cache import Cached, ChunkCaches
 
-if TYPE_CHECKING:
-    from scipy.sparse.linalg import LinearOperator
-
 _OF_ONE_CALL = "chunks", "shards", "compressors", "dims", "attrs", "overwrite", "run_id", "dry_run", "report"
 
 
 def operator(
     a: OperandLike, hermitian: bool = False, *, uplo: Literal["L", "U"] = "L", **options: Unpack[CallOptions]
-) -> "LinearOperator":
+) -> "scipy.sparse.linalg.LinearOperator":
     """Make a SciPy `LinearOperator` whose products run out of core, for `cg`, `eigsh` and the like.
 
         matvec(x) = A·x,    rmatvec(x) = Aᴴ·x
@@ -62,10 +60,6 @@ def operator(
     >>> x.round(6)
     array([1. , 0.5])
     """
-    try:
-        from scipy.sparse.linalg import LinearOperator
-    except ImportError:
-        raise InputValueError("dcgemm.operator needs SciPy. Install dcgemm's `scipy` extra") from None
     parsed = Options.parse(options)
     if given := [name for name in _OF_ONE_CALL if getattr(parsed, name)]:
         raise InputValueError(f"{given[0]} concerns an output, and an operator has none")
@@ -107,7 +101,9 @@ def operator(
             return np.hstack([product(matrix, group, memory=streaming).array for group in groups])
 
         times, adjoint_times = partial(apply, forward), partial(apply, backward)
-        made = LinearOperator(matrix.shape, times, adjoint_times, times, dtype, adjoint_times)
+        made = scipy.sparse.linalg.LinearOperator(
+            matrix.shape, times, adjoint_times, times, dtype, adjoint_times
+        )
         weakref.finalize(caches, stack.pop_all().close)
     return made
 

@@ -5,6 +5,7 @@ A job of its own keeps its intermediate arrays in a group in scratch, which last
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dcgemm.api.arguments.operands import with_numbers
+from dcgemm.api.arguments.operands import WithCoordinates, with_numbers
 from dcgemm.api.call import Call, Statement, Step, perform, result_of
 from dcgemm.api.group_job import OF_ONE_ARRAY, GroupJob
 from dcgemm.api.map import state_map
@@ -96,6 +97,7 @@ def run_program(
     options: Mapping[str, Any],
 ) -> Result:
     """`parameters` and the `inputs` must decide the result."""
+    inputs = {key: WithCoordinates(x) for key, x in inputs.items()}
     if not isinstance(out, Step):
         return _OwnJob(name, inputs, parameters, out, options).carry_out(program)
     job, step = out.job, out.name
@@ -156,6 +158,8 @@ class _OwnJob(GroupJob):
             [*self.reports.values()],
         )
         report = combined(reports, time.perf_counter() - began) if reports else None
+        if report and self._options.verify and not report.verification:
+            warnings.warn(f"verify checks products, and this {self._name} had none", stacklevel=1)
         return replace(results[-1], plan=plan, report=report)
 
     def _finish(self, state: Statement, keywords: Mapping[str, Any]) -> Result:

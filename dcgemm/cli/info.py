@@ -20,7 +20,7 @@ def run(as_json: bool, **arguments: Any) -> None:
     facts = (
         describe(path, parsed)
         if isinstance(path, str)
-        else describe_operand(Opener("the array", parsed)(path))
+        else describe_operand(Opener("the array", parsed, coordinates=True)(path))
     )
     made = facts.get("made")
     rows = {name: value for name, value in facts.items() if name != "made" and value is not None}

@@ -1,7 +1,8 @@
 """The attributes that place samples in time and frequency, and how they follow a view.
 
 `sample_rate` and `start_time` describe the axis `time`, and `frequency` and `channel_width` the axis
-`channel`. Where frames may be missing, `frame_axes` lists the axes that each of them spans whole.
+`channel`, and `threads` the axis `thread`.
+Where frames may be missing, `frame_axes` lists the axes that each of them spans whole.
 """
 
 import contextlib
@@ -17,7 +18,11 @@ from dcgemm.errors import InputValueError
 
 Attributes = Mapping[str, Any]
 
-_OF_AXIS = {"time": ("start_time", "sample_rate"), "channel": ("frequency", "channel_width")}
+_OF_AXIS = {
+    "time": ("start_time", "sample_rate"),
+    "channel": ("frequency", "channel_width"),
+    "thread": ("threads",),
+}
 _COMPARED = "sample_rate", "start_time", "frequency", "channel_width", "sideband"
 
 
@@ -48,7 +53,16 @@ def sliced(attrs: Attributes, axis: str | None, picked: range) -> Attributes:
         found["channel_width"] = width * picked.step
         if isinstance(attrs.get("frequency"), numbers.Real):
             found["frequency"] = attrs["frequency"] + width * picked.start
+    elif axis == "thread":
+        with contextlib.suppress(LookupError, TypeError):
+            found["threads"] = [attrs["threads"][at] for at in picked]
     return found
+
+
+def conjugated(attrs: Attributes) -> Attributes:
+    """The conjugates of complex samples have the inverted spectrum."""
+    other = {"upper": "lower", "lower": "upper"}.get(str(attrs.get("sideband")))
+    return {**attrs, "sideband": other} if other else attrs
 
 
 def without(attrs: Attributes, *axes: str | None) -> Attributes:
@@ -77,7 +91,9 @@ def joined(parts: Sequence[tuple[str, Attributes, int]], axis: str | None) -> At
                     f"{name} has the {key} {attrs[key]}, but {first_name} has {first[key]}. Slice them to "
                     "agree"
                 )
-    if varying:
+    if axis == "thread" and all(isinstance(attrs.get("threads"), list) for _, attrs, _ in parts):
+        found["threads"] = [thread for _, attrs, _ in parts for thread in attrs["threads"]]
+    elif varying:
         found.pop(varying, None)
         if varying in first and all(_follows(*pair, varying, axis) for pair in itertools.pairwise(parts)):
             found[varying] = first[varying]

@@ -181,3 +181,35 @@ def test_the_commands(tmp_path):
     assert_einsum(zarr.open_array(tmp_path / "e")[...], "ta,tb->ab", x, x.conj())
     assert main(["dot", path, path, str(tmp_path / "d"), "--dim", "time"]) == 0
     assert_einsum(zarr.open_array(tmp_path / "d")[...], "ta,ta->a", x, x)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_zarr_array_brings_the_coordinates_in_its_group(tmp_path, zarr_format):
+    days = np.arange("2024-01-01", "2024-01-05", dtype="M8[D]").astype("M8[ns]")
+    coords = {"time": days, "lat": [1.0, 2, 3], "depth": ("time", [5, 6, 7, 8])}
+    field = xr.DataArray(random((4, 3)), coords, ("time", "lat"), "x")
+    for name, x in {"field": field, "same": field[0], "reversed": field[0, ::-1]}.items():
+        x.to_zarr(tmp_path / name, zarr_format=zarr_format, consolidated=False)
+    x, same, reversed_ = (tmp_path / name / "x" for name in ("field", "same", "reversed"))
+
+    expected = xr.dot(field, field[0].drop_vars(["time", "depth"]))
+    xr.testing.assert_allclose(dcgemm.dot(dcgemm.open(x), same).to_xarray(), expected.rename(None))
+    assert dcgemm.svd(zarr.open_array(x), 1).vh.to_xarray().lat.values.tolist() == [1, 2, 3]
+    assert (dcgemm.concatenate([x, x], "time").coords["time"].values == np.tile(days, 2)).all()
+    with raises(ValueError, "coordinates .* disagree"):
+        dcgemm.dot(x, reversed_)
+    with raises(ValueError, "coordinates .* disagree"):
+        dcgemm.svd(x, 1, weights=reversed_)
+    with raises(ValueError, "coordinates .* disagree"):
+        dcgemm.stack([same, reversed_])
+
+
+def test_what_would_lose_the_names_or_compute_nothing_is_refused():
+    array = xr.DataArray(np.eye(2), dims=("a", "b"))
+    view = dcgemm.open(array)
+    with raises(TypeError, "Wrap the DataArray"):
+        array - view
+    with raises(TypeError, "compute"):
+        np.asarray(view @ view)
+    with raises(TypeError, "expected names"):
+        dcgemm.dot(view, view, dim=0)

@@ -261,3 +261,14 @@ def test_the_commands(tmp_path, capsys):
     np.testing.assert_allclose(np.cov(zarr.open_array(solved)[...]), np.eye(3), atol=1e-12)
     assert main(["svd", x, "2", str(tmp_path / "svd"), "--center"]) == 0
     assert f"mode 0: {np.linalg.norm(values - values.mean(0), 2):.6g}" in capsys.readouterr().out
+
+
+def test_verify_warns_where_it_has_nothing_to_check():
+    with pytest.warns(UserWarning, match="verify checks products"):
+        dcgemm.cholesky(np.eye(3), verify=True)
+
+
+@pytest.mark.parametrize("name", ["mode", "u"])
+def test_svd_refuses_an_axis_with_a_name_that_it_needs(name):
+    with raises(ValueError, f"axis or coordinate '{name}'"):
+        dcgemm.svd(xr.DataArray(np.eye(3), dims=("time", name)), 1)

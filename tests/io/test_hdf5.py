@@ -158,3 +158,13 @@ def test_what_is_no_dataset_of_numbers_is_refused(tmp_path):
     xr.Dataset({"x": ("a", [1.0])}).to_netcdf(tmp_path / "old.nc", format="NETCDF3_64BIT")
     with raises(ValueError, "netCDF-3. Open it with xarray"):
         dcgemm.open(tmp_path / "old.nc/x")
+
+
+def test_a_dimension_is_not_taken_for_the_variable_of_its_name(tmp_path):
+    xr.Dataset({"b": (("a", "b"), X.real)}).to_netcdf(tmp_path / "x.nc")
+    np.testing.assert_array_equal(view := dcgemm.open(tmp_path / "x.nc/b"), X.real)
+    assert view.dims == ("a", "b")
+    with raises(FileNotFoundError, "has no 'a'.*NAME: b$"):
+        dcgemm.open(tmp_path / "x.nc/a")
+    with h5py.File(tmp_path / "x.nc") as file, raises(TypeError, "is a dimension"):
+        dcgemm.open(file["b"])

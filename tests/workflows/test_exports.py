@@ -162,3 +162,18 @@ def test_one_command_takes_a_recording_to_uvh5_and_survives_a_kill(tmp_path):
     fringes = read(tmp_path / "x.uvh5").get_data(1, 2)[:, 30:-30]
     assert fringes.mean() == pytest.approx(abs(fringes).mean(), rel=0.03)
     assert (tmp_path / "x.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_real_samples_hold_a_band_of_half_their_rate(tmp_path):
+    options = {"frequency": 1e8, "channel_width": 1e4, **sky.OBSERVED, "positions": COMPACT[:3]}
+    options |= {"axes": "time,antenna,channel,polarisation", "phase_centre": None}
+    x = random((64, 3, 2, 2), "f4")
+    correlate.run(x, uvh5=tmp_path / "x.uvh5", **options)
+    data = read(tmp_path / "x.uvh5")
+    assert (data.channel_width[0], data.integration_time[0]) == (1e4, 64 / 2e4)
+    with raises(ValueError, "Give its length as channelise"):
+        correlate.run(x, delays=[0, 0, 1e-4], **options)
+    with raises(ValueError, "would destroy it"):
+        correlate.run(x, uvh5=tmp_path / "x.png", plot=tmp_path / "x.png", **options)
+    with raises((TypeError, ValueError), "exported file"):
+        correlate.run(x, uvh5=True, **options)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dcgemm.core.options import checked
 from dcgemm.errors import InputValueError, OutputExistsError, StorageError
 
 from ..workflow import Workflow
@@ -29,7 +30,11 @@ class Export:
             raise InputValueError(
                 f"{name}={str(given)!r}: expected a file in a folder that exists and can be written"
             )
-        for place in (workflow.path, *workflow.paths, *map(os.path.realpath, others)):
+        for place in (
+            workflow.path,
+            *workflow.paths,
+            *map(os.path.realpath, filter(None, [workflow.plot, *others])),
+        ):
             if path.is_relative_to(place) or Path(place).is_relative_to(path):
                 raise InputValueError(
                     f"{name} ({path}) is or lies inside {place}, and would destroy it. Choose another"
@@ -61,4 +66,6 @@ class Export:
 
 def beside(out: Any, file: Any) -> Any:
     """Keep the group beside an exported file unless it has a place, so that a run can resume."""
-    return f"{os.fspath(file)}.zarr" if out is None and file is not None else out
+    if file is not None:
+        file = checked("the exported file", file, os.fspath)
+    return f"{file}.zarr" if out is None and file is not None else out

@@ -31,6 +31,7 @@ class FrontEnd:
     cut: Integrations
     frequencies: Named | None
     rate: float | None  # of the input
+    is_real: bool
     fine: int
     taps: int
     samples: int  # of the input
@@ -46,8 +47,13 @@ class FrontEnd:
 
     @property
     def spectrum_rate(self) -> float:
-        """Spectra a second, which is also the width of a channel."""
+        """Spectra a second."""
         return (self.rate or np.nan) / self.fine
+
+    @property
+    def channel_width(self) -> float:
+        """Real samples hold a band of half their rate."""
+        return self.spectrum_rate / (2 if self.is_real and self.fine == 1 else 1)
 
     @property
     def seconds(self) -> Array:
@@ -84,6 +90,10 @@ def front_end(workflow: Workflow, data: Named, factors: Sequence[Named], given: 
     positions = None if given.positions is None else positions_of(given.positions, antennas)
     table = _delays(workflow, data, band, given.delays, observation, positions)
 
+    if table and band.is_real and fine == 1:
+        raise InputValueError(
+            "real samples can be delayed only in a filter bank. Give its length as channelise"
+        )
     fine_axis, frequencies = "subchannel" if "channel" in data.axes else "channel", band.centres
     bank = FilterBank(fine, taps, given.window, table, band, fine_axis)
     if fine > 1 or table:
@@ -113,7 +123,17 @@ def front_end(workflow: Workflow, data: Named, factors: Sequence[Named], given: 
         call["positions"] = positions
     feeds = choice("feeds", given.feeds or attrs.get("feeds"), ("linear", "circular"))
     return FrontEnd(
-        cut, frequencies, band.rate, fine, taps, data.sizes["time"], observation, positions, feeds, call
+        cut,
+        frequencies,
+        band.rate,
+        band.is_real,
+        fine,
+        taps,
+        data.sizes["time"],
+        observation,
+        positions,
+        feeds,
+        call,
     )
 
 

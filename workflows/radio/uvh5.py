@@ -106,7 +106,7 @@ def _fields(front: FrontEnd, products: int) -> dict[str, Any]:
         "Nblts": baselines * times,
         "Nfreqs": len(frequencies),
         "freq_array": frequencies,
-        "channel_width": np.full(len(frequencies), front.spectrum_rate),
+        "channel_width": np.full(len(frequencies), front.channel_width),
         "Nspws": 1,
         "spw_array": [0],
         "flex_spw_id_array": np.zeros(len(frequencies), int),

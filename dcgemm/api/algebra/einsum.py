@@ -122,6 +122,8 @@ def dot(
     >>> dcgemm.dot(field, modes).to_xarray().dims
     ('lat', 'lon', 'mode')
     """
+    if not isinstance(dim, Iterable | EllipsisType | None):
+        raise InputTypeError(f"dim={dim!r:.40}: expected names of axes. To sum by position, use einsum")
     summed = (
         dim if dim is None else "..." if dim is ... else [dim] if isinstance(dim, str) else [*map(str, dim)]
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dcgemm.api.result import Result
 from dcgemm.api.types import CallOptions, OperandLike, OutLike
 from dcgemm.api.views.view import View, open
 from dcgemm.core.region import Shape
-from dcgemm.errors import InputValueError
+from dcgemm.errors import InputTypeError, InputValueError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +57,9 @@ class Expression:
         return run_program(
             "matmul", partial(contract, self._indices, self._output), inputs, parameters, out, options
         )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise InputTypeError("a product that @ has begun has no values yet. Call its compute()")
 
     def __repr__(self) -> str:
         return f"<dcgemm.Expression {self.shape}: a product of {len(self._views)} operands, to compute()>"

@@ -52,8 +52,11 @@ class Subspace:
         rows, lengths = given.shape[axis], [given.shape[other] for other in others]
         if not others or self.k > min(rows, math.prod(lengths)):
             raise InputValueError(f"k={self.k}, but x of shape {given.shape} has fewer rows or columns")
-        if "mode" in (label.name for label in given.labels):
-            raise InputValueError("x has an axis 'mode', which the result needs as a name. Rename it")
+        names = {str(name) for label in given.labels for name in (label.name, *label.others)}
+        if taken := names & {"mode", "u", "s", "vh"}:
+            raise InputValueError(
+                f"x has an axis or coordinate {min(taken)!r}, a name that the result needs. Rename it"
+            )
         dtype = result_dtype([x.stored.dtype for x in steps.inputs.values()], [], self.dtype)
         x = steps.view(given).transpose(axis, *others).merge(tuple(range(1, len(given.shape))))
         factors = (

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from dcgemm.api.algebra.subspace import Subspace
-from dcgemm.api.arguments.operands import with_numbers
+from dcgemm.api.arguments.operands import WithCoordinates, with_numbers
 from dcgemm.api.group_job import GroupJob
 from dcgemm.api.program import Steps
 from dcgemm.api.result import Result
@@ -115,7 +115,7 @@ def svd(
         checked("seed", seed, _seed),
     )
     problem, parsed = Subspace(*numbers, dim, bool(center), options.get("dtype")), Options.parse(options)
-    inputs = {"x": x} | ({} if weights is None else {"weights": weights})
+    inputs = {"x": WithCoordinates(x)} | ({} if weights is None else {"weights": WithCoordinates(weights)})
     parameters = asdict(problem) | {"dim": str(dim), "dtype": str(problem.dtype)}
     place = scratch_location(None, parsed) if out is None else out
     job = GroupJob(

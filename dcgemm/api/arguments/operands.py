@@ -44,6 +44,7 @@ class Opener:
     options: Options
     out: Location | None = None
     lazy: dict[str, DaskSource] = field(default_factory=dict)  # a job's, so that each is computed once
+    coordinates: bool = False  # whether a Zarr array brings those that lie beside it
 
     def __call__(self, given: Any, role: str = "") -> Operand:
         """`role` names an array that is not the operand's own."""
@@ -55,6 +56,16 @@ class Recipe(ABC):
 
     @abstractmethod
     def _opened(self, opener: Opener) -> Operand: ...
+
+
+@dataclass(frozen=True)
+class WithCoordinates(Recipe):
+    """Not every operation takes these: the outputs that 0.1.0's began would no longer match their calls."""
+
+    given: Any
+
+    def _opened(self, opener: Opener) -> Operand:
+        return replace(opener, coordinates=True)(self.given)
 
 
 def with_numbers(operand: Operand) -> Operand:
@@ -99,7 +110,7 @@ def _of_any_type(opener: Opener, given: Any) -> Operand:
         return _of_dask(opener, given)
     name, options = opener.name, opener.options
     try:
-        return _open(name, given, options, opener.out if name == "c" else None)
+        return _open(name, given, options, opener.out if name == "c" else None, opener.coordinates)
     except InputTypeError:
         if is_sparse(name, given, options):
             raise InputTypeError(f"{name} is sparse. Only transpose takes that, and gemm as a or b") from None
@@ -119,6 +130,7 @@ def _of_dask(opener: Opener, array: Any) -> Operand:
 
 
 def _of_result(opener: Opener, result: Result) -> Operand:
+    opener = replace(opener, coordinates=False)  # it has its own
     x = Operand.of(opener.name, result._planned) if result._planned else opener(result.array)
     if not result._dims:
         return x
@@ -142,11 +154,11 @@ def _of_xarray(opener: Opener, array: Any) -> Operand:
     return replace(x, stored_labels=labels_of(array), attrs=array.attrs).decoded()
 
 
-def _open(name: str, given: Any, options: Options, out: Location | None) -> Operand:
+def _open(name: str, given: Any, options: Options, out: Location | None, coordinates: bool) -> Operand:
     if isinstance(given, str | os.PathLike):
-        return open_path(name, os.fspath(given), options, out)
+        return open_path(name, os.fspath(given), options, out, coordinates)
     if isinstance(given, ZarrArray):
-        return of_zarr(open_zarr(name, given, options, out)).decoded()
+        return of_zarr(open_zarr(name, given, options, out), coordinates).decoded()
     if _is_instance(given, "h5py", "Dataset"):
         return open_dataset(name, given, options).decoded()
     if isinstance(given, np.ndarray | np.generic | list | tuple | int | float | complex):

@@ -49,7 +49,7 @@ def channelised(
 
     label, starts = x.labels[axis], range(0, source.layout.shape[axis] * length, length)
     two = label.sliced(slice(0, starts.stop, length)), AxisLabel("subchannel")
-    x = replace(x, attrs=sampling.sliced(x.attrs, label.name, starts))
+    x = replace(x, attrs=sampling.without(sampling.sliced(x.attrs, label.name, starts), "channel"))
     return x.through(
         source, f".channelise({axis},{length},{taps})", (*x.labels[:axis], *two, *x.labels[axis + 1 :])
     )
@@ -62,7 +62,7 @@ def _window(window: Any, length: int, taps: int) -> Array:
     if (
         window is None
         or isinstance(window, str)
-        or (isinstance(window, tuple) and isinstance(window[0], str))
+        or (isinstance(window, tuple) and window and isinstance(window[0], str))
     ):
         taper = checked(
             "window", window or "hamming", lambda name: scipy.signal.get_window(name, size, False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dcgemm.api.arguments.operands import Opener, with_numbers
+from dcgemm.api.arguments.operands import Opener, WithCoordinates, with_numbers
 from dcgemm.api.types import OperandLike, PathLike
 from dcgemm.api.views.steps import axis_of, indexed, text
 from dcgemm.api.views.view import View, anchored, remembering, view_of
@@ -18,7 +18,7 @@ from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io import sampling
 from dcgemm.io.checkpoint.fingerprint import digest
 from dcgemm.io.formats.files import expand
-from dcgemm.io.labels import end_to_end, matched
+from dcgemm.io.labels import AxisLabel, end_to_end, matched
 from dcgemm.io.operand import Operand
 from dcgemm.io.views.decoded import cast
 from dcgemm.io.views.elementwise import as_numbers, unexpanded
@@ -106,7 +106,7 @@ def _listed(operands: Any) -> list[Any]:
 
 
 def _opened(given: Sequence[Any], opener: Opener) -> list[Operand]:
-    return [with_numbers(opener(x, f"part {number}")) for number, x in enumerate(given)]
+    return [with_numbers(opener(WithCoordinates(x), f"part {number}")) for number, x in enumerate(given)]
 
 
 def _concatenated(given: Sequence[Any], axis: int | str, opener: Opener) -> Operand:
@@ -124,10 +124,11 @@ def _stacked(given: Sequence[Any], axis: int, name: str | None, opener: Opener) 
     for part in parts:
         _require(part.shape == first.shape, part, first, "shape", part.shape, first.shape)
     at = int(axis) % (ndim + 1)
-    whole = _joined(opener.name, [indexed(x, opener, (*[slice(None)] * at, None)) for x in parts], at)
-    labels = [*whole.stored_labels]
-    labels[at] = replace(labels[at], name=name)
-    return replace(whole, stored_labels=tuple(labels))
+    widened = [indexed(x, opener, (*[slice(None)] * at, None)) for x in parts]
+    named = [
+        replace(x, stored_labels=(*x.labels[:at], AxisLabel(name), *x.labels[at + 1 :])) for x in widened
+    ]
+    return _joined(opener.name, named, at)
 
 
 def _joined(name: str, parts: Sequence[Operand], axis: int) -> Operand:

@@ -77,6 +77,7 @@ def _picked(item: Any, length: int) -> range:
 
 def conjugated(x: Operand, _: Opener) -> Operand:
     source, conjugate = unexpanded(x.stored)
+    x = replace(x, attrs=sampling.conjugated(x.attrs)) if x.stored.dtype.kind == "c" else x
     return x.through(as_numbers(source, not conjugate), ".conj()")
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,7 +19,7 @@ from dcgemm.core.arrays import Array, DType
 from dcgemm.core.options import Options, checked, label
 from dcgemm.core.region import Shape, whole
 from dcgemm.core.units import product_of
-from dcgemm.errors import InputValueError
+from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.context import IOContext
 from dcgemm.io.formats.absent import Constant
 from dcgemm.io.formats.binary import FileSource
@@ -417,6 +417,13 @@ class View(Recipe):
         with self._readable() as source:
             values = read_into(np.empty(self.shape, self.dtype), source, whole(self.shape), IOContext())
         return np.asarray(values, dtype)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name == "variable":  # which xarray's operators ask for, before they load it and drop its names
+                raise InputTypeError("xarray cannot compute with a view. Wrap the DataArray in dcgemm.open")
+            raise AttributeError(f"'View' object has no attribute {name!r}", name=name, obj=self)
 
     def __repr__(self) -> str:
         return f"<dcgemm.View {self.shape} {self.dtype}: {steps.text(self._seen)}>"

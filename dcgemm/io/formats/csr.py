@@ -1,6 +1,5 @@
 """A CSR matrix as an operand: SciPy's, or a Zarr group in AnnData's layout."""
 
-import importlib
 import os
 import sys
 from collections.abc import Iterator
@@ -124,13 +123,6 @@ def open_group(name: str, location: Location, options: Options) -> Csr:
             "which a sparse operand cannot have. Store its values themselves"
         )
     return checked(Csr(name, tuple(shape), Members(*arrays), location.place))
-
-
-def scipy_module(name: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(f"scipy.{name}")
-    except ImportError:
-        raise InputValueError(f'{purpose} needs SciPy. Install "dcgemm[scipy]"') from None
 
 
 def _location(name: str, given: Any, options: Options) -> Location | None:

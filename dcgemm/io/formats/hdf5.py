@@ -26,6 +26,7 @@ from dcgemm.io.storage.location import local_path
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+_NAMED_AS_A_DIMENSION = "_nc4_non_coord_"  # netCDF's prefix for such a variable that is not the coordinate
 _INTERNAL = "CLASS NAME DIMENSION_LIST DIMENSION_LABELS REFERENCE_LIST _Netcdf4Dimid _Netcdf4Coordinates"
 _MOST_LISTED = 20
 
@@ -42,14 +43,18 @@ def open_hdf5(file: InputFile, path: str, options: Options, labelled: bool = Tru
     except ImportError:
         raise InputValueError(f"{file} is HDF5 or netCDF-4, which needs dcgemm's extra `hdf5`") from None
     with _errors(str(file)), h5py.File(file.path, "r") as opened:
-        if isinstance(found := opened.get(path or "/"), h5py.Dataset):
+        if _is_only_a_dimension(found := opened.get(path or "/")):
+            found = found.parent.get(_NAMED_AS_A_DIMENSION + posixpath.basename(found.name))
+        if isinstance(found, h5py.Dataset):
             return open_dataset(file.name, found, options, labelled)
         names: list[str] = []
-        opened.visititems(
-            lambda key, x: (
-                names.append(key) if isinstance(x, h5py.Dataset) else len(names) > _MOST_LISTED or None
-            )
-        )
+
+        def note(key: str, node: Any) -> bool | None:
+            if isinstance(node, h5py.Dataset) and not _is_only_a_dimension(node):
+                names.append(key.replace(_NAMED_AS_A_DIMENSION, ""))
+            return len(names) > _MOST_LISTED or None
+
+        opened.visititems(note)
     listed = (
         f"Name one of its datasets, as {file.path}/NAME: {', '.join(names[:_MOST_LISTED]) or 'it has none'}"
     )
@@ -67,6 +72,8 @@ def open_dataset(name: str, dataset: Any, options: Options, labelled: bool = Tru
             raise InputTypeError(
                 f"{name}: {dataset.name} holds {dataset.dtype if dataset.shape else 'nothing'}, not numbers"
             )
+        if _is_only_a_dimension(dataset):
+            raise InputTypeError(f"{name}: {dataset.name} is a dimension of a netCDF file, and has no values")
         check_shape(name, dataset.shape)
         labels = _labels(dataset) if labelled else (AxisLabel(),) * dataset.ndim
         if dataset.file.driver != "sec2" or not dataset.name:
@@ -77,6 +84,11 @@ def open_dataset(name: str, dataset: Any, options: Options, labelled: bool = Tru
             operand = Operand.of(name, _source(files, dataset, options), files[0].path + dataset.name)
             operand = replace(operand, other_places=tuple(file.path for file in files[1:]))
         return replace(operand, stored_labels=labels, attrs=_attributes(dataset), format="HDF5")
+
+
+def _is_only_a_dimension(node: Any) -> bool:
+    """netCDF stores an axis without a coordinate as a dataset that reads as zeros."""
+    return node is not None and str(_plain(node.attrs.get("NAME", ""))).startswith(_ONLY_A_DIMENSION)
 
 
 @contextlib.contextmanager
@@ -114,8 +126,7 @@ def _source(files: tuple[InputFile, ...], dataset: Any, options: Options) -> Sou
     for unknown in (number for number in filters if not h5py.h5z.filter_avail(number)):
         raise InputValueError(
             f"{file}{dataset.name} needs the HDF5 filter {unknown}. Install it, as hdf5plugin does, and name "
-            "its "
-            "folder in HDF5_PLUGIN_PATH"
+            "its folder in HDF5_PLUGIN_PATH"
         )
     # HDF5 locks other processes out of a file that is open for writing.
     reopened = _Reopened(file.path, dataset.name, dataset.shape, dataset.dtype, dataset.chunks)
@@ -178,7 +189,7 @@ def _labels(dataset: Any) -> Labels:
     found = {
         name: ((name,), scale)
         for name, scale in zip(names, scales, strict=True)
-        if scale is not None and not str(_plain(scale.attrs.get("NAME", ""))).startswith(_ONLY_A_DIMENSION)
+        if scale is not None and not _is_only_a_dimension(scale)
     }
     for name in str(_plain(dataset.attrs.get("coordinates", ""))).split():
         if hasattr(other := dataset.parent.get(name), "dims") and other.ndim and all(other.dims):

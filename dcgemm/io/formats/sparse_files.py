@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 from dask.utils import format_bytes
 
 from dcgemm.core.options import Options
 from dcgemm.errors import InputValueError
 from dcgemm.io.formats.array import ArraySource
-from dcgemm.io.formats.csr import Csr, open_csr, scipy_module
+from dcgemm.io.formats.csr import Csr, open_csr
 from dcgemm.io.formats.row_pointers import by_rows
 from dcgemm.io.source import Source
 
@@ -40,7 +41,6 @@ def is_matrix_file(file: str) -> bool:
 
 def open_matrix(file: str, options: Options) -> Source:
     """Read a file as a `Csr`, or as an array if it is a dense Matrix Market file."""
-    scipy_module("sparse", f"reading {file}")
     try:
         return (
             _read_npz(file, options)
@@ -57,7 +57,7 @@ def _read_npz(file: str, options: Options) -> Csr:
     try:
         with zipfile.ZipFile(file) as archive:
             _check_fits(file, sum(member.file_size for member in archive.infolist()), options.memory)
-        matrix = scipy_module("sparse", file).load_npz(file)
+        matrix = scipy.sparse.load_npz(file)
         if matrix.format in ("csc", "bsr"):  # SciPy's conversions trust their indices
             matrix.check_format(full_check=True)
         if matrix.format in ("coo", "csc"):
@@ -71,13 +71,13 @@ def _read_npz(file: str, options: Options) -> Csr:
 
 
 def _read_matrix_market(file: str, memory: int | None) -> Source:
-    scipy_io, opener = scipy_module("io", file), _OPENERS.get(Path(file).suffix.lower(), open)
+    opener = _OPENERS.get(Path(file).suffix.lower(), open)
     with opener(file, "rt", encoding="utf-8-sig", errors="replace") as text:
         content = (text.read(memory // _COPIES + 1 if memory else -1) + "\n").encode()
     _check_fits(file, len(content), memory)
     given = match[0] if (match := _HEADER.match(content)) else content
     header = re.sub(rb"(?i)\A%%matrixmarket", b"%%MatrixMarket", given)
-    height, width, entries, layout, field, symmetry = scipy_io.mminfo(io.BytesIO(header))
+    height, width, entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(header))
     if symmetry != "general" and height != width:
         raise ValueError(f"it is {symmetry}, but has {height:,} rows and {width:,} columns")
     if layout == "array":
@@ -91,9 +91,9 @@ def _read_matrix_market(file: str, memory: int | None) -> Source:
         raise ValueError(f"it is too {'short' if found < entries else 'long'} for its {entries:,} entries")
     if layout == "array":
         return ArraySource(
-            scipy_io.mmread(io.BytesIO(header + body)) if entries else np.zeros((height, width))
+            scipy.io.mmread(io.BytesIO(header + body)) if entries else np.zeros((height, width))
         )
-    listed = scipy_module("sparse", file).coo_array(scipy_io.mmread(io.BytesIO(header + body)))
+    listed = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(header + body)))
     matrix = by_rows(file, listed)
     if symmetry != "general" and matrix.entries < listed.nnz:
         raise ValueError(

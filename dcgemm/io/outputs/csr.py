@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import scipy
 import zarr
 
 from dcgemm.core.arrays import Array, DType
@@ -19,7 +20,7 @@ from dcgemm.io.checkpoint.lease import Lease
 from dcgemm.io.checkpoint.provenance import ATTRIBUTE
 from dcgemm.io.checkpoint.replay import sound_claims
 from dcgemm.io.context import IOContext
-from dcgemm.io.formats.csr import ENCODING, Csr, Members, open_group, scipy_module
+from dcgemm.io.formats.csr import ENCODING, Csr, Members, open_group
 from dcgemm.io.outputs.destination import open_output
 from dcgemm.io.outputs.group import Member
 from dcgemm.io.outputs.new_array import NewArray
@@ -65,7 +66,6 @@ class CsrForm:
 
 class CsrInMemory(InMemory):
     def __init__(self, form: CsrForm, options: Options) -> None:
-        self._sparse = scipy_module("sparse", "a sparse result without `out`")
         self.form, self._options = form, options
 
     @contextlib.contextmanager
@@ -86,7 +86,7 @@ class CsrInMemory(InMemory):
             location.delete_all()
 
     def array(self) -> Any:
-        return self._sparse.csr_array(tuple(self.arrays), self.form.shape)
+        return scipy.sparse.csr_array(tuple(self.arrays), self.form.shape)
 
 
 @dataclass(frozen=True)

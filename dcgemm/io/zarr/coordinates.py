@@ -1,5 +1,6 @@
-"""Coordinates beside an output in a group, where xarray looks for them."""
+"""Coordinates beside an array in a group, where xarray looks for them."""
 
+import importlib.util
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from dcgemm.errors import InputValueError, OutputExistsError
 from dcgemm.io.storage.location import Location
 from dcgemm.io.storage.retry import retried
 from dcgemm.io.zarr.groups import members, node_type
+from dcgemm.io.zarr.metadata import stored_array
+from dcgemm.io.zarr.source import ZarrSource
 
 Coordinates = Mapping[str, tuple[str, Any, Any]]
 """name → (axis, values, attributes)"""
@@ -44,18 +47,46 @@ def check_fits_group(
 
 
 def _holds_coordinate(group: Location, name: str, axis: str, values: Any) -> bool:
-    """Compare a copy of it that is alone in a group, since xarray fails on any member that is unreadable."""
     import xarray  # the caller has it, or there would be no coordinates
+
+    try:
+        return bool(_decoded(group, name, 3).equals(xarray.Variable(axis, np.asarray(values))))
+    except (ValueError, TypeError, LookupError):
+        return False
+
+
+def stored_coordinates(source: ZarrSource) -> Coordinates:
+    """Read the coordinates of one axis each that an array has in its group."""
+    group, found = next(source.location.parents(), None), {}
+    sizes = {dim: n for dim, n in zip(source.dimension_names, source.array.shape, strict=True) if dim}
+    if not sizes or group is None or node_type(group) != "group":
+        return {}
+    for name in (*sizes, *str(source.attributes.get("coordinates", "")).split()):
+        if "/" in name or not name.strip(".") or node_type(place := group.child(name)) != "array":
+            continue
+        if not importlib.util.find_spec("xarray"):
+            raise InputValueError(f"{source.name} has the coordinate {place}. Install xarray, which reads it")
+        array = stored_array(source.name, place)
+        if array is None or array.ndim != 1:
+            continue
+        try:
+            variable = _decoded(group, name, array.metadata.zarr_format)
+        except (ValueError, TypeError, LookupError) as error:
+            raise InputValueError(f"{source.name}: its coordinate {place} cannot be read: {error}") from None
+        if sizes.get(axis := variable.dims[0]) == variable.size:
+            found[name] = axis, variable.values, variable.attrs
+    return found
+
+
+def _decoded(group: Location, name: str, zarr_format: Any) -> Any:
+    """Open a copy of it that is alone in a group, since xarray fails on any member that is unreadable."""
+    import xarray
 
     keys = [f"{name}/{key}" for key in group.child(name).list_keys()]
     copies = (default_buffer_prototype().buffer.from_bytes(data or b"") for data in group.get_many(keys))
     alone = zarr.storage.MemoryStore(dict(zip(keys, copies, strict=True)))
-    zarr.create_group(alone, zarr_format=3)
-    try:
-        existing = xarray.open_zarr(alone, consolidated=False, chunks=None, zarr_format=3)[name]
-        return bool(existing.variable.equals(xarray.Variable(axis, np.asarray(values))))
-    except (ValueError, TypeError, LookupError):
-        return False
+    zarr.create_group(alone, zarr_format=zarr_format)
+    return xarray.open_zarr(alone, consolidated=False, chunks=None, zarr_format=zarr_format)[name].variable
 
 
 def encode_coordinates(coordinates: Coordinates) -> dict[str, bytes]:

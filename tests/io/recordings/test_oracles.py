@@ -145,3 +145,16 @@ def test_sigmf_that_sigmf_writes(tmp_path, datatype, form):
         "frequency": 915e6,
         "start_time": "2024-03-01T12:00:00.250000000",
     }
+
+
+def test_attributes_follow_a_view_or_are_left_out():
+    dada, vdif, puppi = map(
+        dcgemm.recording, (baseband.data.SAMPLE_DADA, baseband.data.SAMPLE_VDIF, baseband.data.SAMPLE_PUPPI)
+    )
+    assert "frequency" in dada.attrs
+    assert "frequency" not in dada.channelise("time", 8)[:, 0].attrs
+    assert (dada.attrs["sideband"], dada.conj().attrs["sideband"]) == ("upper", "lower")
+    assert dcgemm.concatenate([vdif[:, 5:], vdif[:, 2:4]], "thread").attrs["threads"] == [5, 6, 7, 2, 3]
+    assert "frequency" not in dcgemm.stack([dada, dada], 1, name="channel").attrs
+    adjacent = dcgemm.stack([puppi[:, 1], puppi[:, 2]], 1, name="channel")
+    assert adjacent.attrs["frequency"] == puppi[:, 1:].attrs["frequency"]
