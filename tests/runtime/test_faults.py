@@ -22,6 +22,7 @@ from distributed import Client, Status
 from zarr.storage import LocalStore, WrapperStore
 
 import dcgemm
+from dcgemm.io.formats.files import InputFile
 from tests.clusters import holds_nothing, started, wait_until
 from tests.mishaps import (
     CHUNK,
@@ -122,8 +123,12 @@ def test_a_file_system_that_fails_every_read_and_write_once_gives_the_same_bits(
             fail("read", Path(path))
         return builtins.open(path, *arguments, **keywords)
 
-    for module in ("storage.files", "formats.binary"):
-        monkeypatch.setattr(f"dcgemm.io.{module}.open", flaky_open, raising=False)
+    opening, filling = InputFile.open, InputFile.fill
+    monkeypatch.setattr("dcgemm.io.storage.files.open", flaky_open, raising=False)
+    monkeypatch.setattr(InputFile, "open", lambda file: fail("open", file.path) or opening(file))
+    monkeypatch.setattr(
+        InputFile, "fill", lambda file, *x: fail("read", Path(file.path)) or filling(file, *x)
+    )
     with before_writes("", lambda path: fail("write", path)):
         assert_same_bits(dcgemm.gemm(a, b, out, chunks=4), calm)
     assert fail >= {

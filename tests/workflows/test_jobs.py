@@ -40,7 +40,7 @@ def voltages(tmp_path):
 
 
 def test_a_workflow_resumes_within_a_step_and_then_returns_at_once(voltages, out, monkeypatch):
-    monkeypatch.setattr("dcgemm.algorithms.blockwise._CHUNK_BYTES", 1300)  # so each integration is a chunk
+    monkeypatch.setattr("dcgemm.algorithms.blockwise._CHUNK_BYTES", 1300)  # so no chunk spans integrations
     call = {"mvdr": True, "integrate": 20, "threads": 1, **BEAMS}
     with cut_off("/coefficients/c/[34]/"):
         beamform.run(voltages, out, **call)
@@ -49,7 +49,7 @@ def test_a_workflow_resumes_within_a_step_and_then_returns_at_once(voltages, out
     written = []
     with before_writes("/coefficients/c/", written.append):
         resumed = beamform.run(voltages, out, **call, overwrite=True)
-    assert ([path.parts[-4] for path in written], list(resumed.reports)) == (["3", "4"], ["work/power"])
+    assert ({path.parts[-4] for path in written}, list(resumed.reports)) == ({"3", "4"}, ["work/power"])
     assert resumed["power"][...].tobytes() == beamform.run(voltages, **call)["power"][...].tobytes()
     assert not (out / "work").exists()
 

@@ -14,7 +14,7 @@ from dcgemm.core.arrays import Array
 from dcgemm.errors import DamagedChunkError, InputNotFoundError, InputTypeError, InputValueError
 from dcgemm.io.storage.files import file_stamp
 from dcgemm.io.storage.location import is_url, local_path
-from dcgemm.io.storage.retry import storage_errors
+from dcgemm.io.storage.retry import retried, storage_errors
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,12 @@ class InputFile:
 
     def head(self, most: int, offset: int = 0) -> bytes:
         """Read so many bytes, or fewer where the file ends."""
-        with storage_errors(f"{self.name}: reading {self.path}"), self.open() as stream:
+        with storage_errors(f"{self.name}: reading {self.path}"):
+            return self._head(most, offset)
+
+    @retried
+    def _head(self, most: int, offset: int) -> bytes:
+        with self.open() as stream:
             stream.seek(offset)
             return stream.read(most)
 

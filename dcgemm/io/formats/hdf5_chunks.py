@@ -21,6 +21,7 @@ from dcgemm.io.formats.files import InputFile
 from dcgemm.io.storage.retry import retried, storage_errors
 
 FILTERS = DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3  # by HDF5's numbers
+_INFLATER_BYTES = 96 << 10  # its window and tables
 ENTRY = np.dtype([("number", "i8"), ("offset", "i8"), ("size", "u4"), ("skipped", "u4")])
 
 
@@ -40,7 +41,7 @@ class Hdf5Source:
     def layout(self) -> Layout:
         nbytes, deflated = math.prod(self.chunks) * self.dtype.itemsize, DEFLATE in self.filters
         seconds = 0.3e-9 + 2e-9 * deflated + 1e-9 * (len(self.filters) - deflated)
-        scratch = nbytes * (1 + len(self.filters) + 2 * deflated)
+        scratch = nbytes * (1 + len(self.filters) + 2 * deflated) + _INFLATER_BYTES * deflated
         return Layout(self.shape, self.dtype.itemsize, self.chunks, seconds, 1e-4, scratch=scratch)
 
     @property
