@@ -140,6 +140,34 @@ def _visibilities(voltages: Any, flags: Any) -> dict[str, Exact]:
     return {"vis": Exact(*(x / weight for x in _product(x, x.conj().mT))), "weight": Exact(weight, weight)}
 
 
+def _covariance(x: Any) -> dict[str, Exact]:
+    centred = _centred(x.astype(np.complex128))
+    return {"": _product(centred, centred.conj().T, 1 / (x.shape[1] - 1))}
+
+
+def _system() -> dict[str, Input]:
+    """A matrix so near the identity that the solution's error is of the order of the rounding."""
+    x = noise((600, 600), "complex64")
+    return {"a": Input(np.eye(600, dtype="complex64") + (x + x.conj().T) / 400, (200, 200))} | _noise(
+        b=((600, 300), (200, 300))
+    )
+
+
+def _solution(a: Any, b: Any) -> dict[str, Exact]:
+    return {"": _product(np.linalg.inv(a.astype(np.complex128)), b)}
+
+
+def _cross_spectra(x: Any, **options: Any) -> None:
+    spectra = dcgemm.open(x, storage_options=options["storage_options"]).channelise(0, 16)
+    dcgemm.herk(spectra.transpose(1, 2, 0), **options)
+
+
+def _cross_spectras_result(x: Any) -> dict[str, Exact]:
+    spectra = np.fft.fftshift(np.fft.fft(x.astype(np.complex128).reshape(-1, 16, x.shape[1]), axis=1), axes=1)
+    spectra = spectra.transpose(1, 2, 0) / 4
+    return {"": _product(spectra, spectra.conj().mT)}
+
+
 _WIDE = {"a": ((700, 500), (256, 250)), "b": ((500, 900), (250, 256))}
 
 KINDS = [
@@ -231,4 +259,14 @@ KINDS = [
         steps=True,
         memory="24MiB",
     ),
+    Kind(
+        "filter bank",
+        partial(_noise, x=((32_768, 96), (2048, 96))),
+        _cross_spectra,
+        _cross_spectras_result,
+        NEW,
+        memory="40MiB",
+    ),
+    Kind("cov", partial(_noise, x=((500, 3000), (250, 500))), dcgemm.cov, _covariance, NEW, steps=True),
+    Kind("solve", _system, partial(dcgemm.solve, assume_a="pos"), _solution, NEW, steps=True, memory="32MiB"),
 ]

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import h5py
 import numpy as np
 import zarr
 
@@ -135,6 +136,36 @@ def _empty_rows(stored: Folder, rows: int) -> Call:
     return lambda out, **options: convert(str(file), out, RawFormat(), **options)
 
 
+def _filter_bank(stored: Folder, samples: int) -> Call:
+    x = dcgemm.open(stored("x", (max(samples, 2048), 16), (1 << 14, 16)))
+    return partial(dcgemm.herk, x.channelise(0, 256, taps=8).transpose(1, 2, 0))
+
+
+def _gzipped(stored: Folder, columns: int) -> Call:
+    stored.path.mkdir()
+    with h5py.File(stored.path / "x.h5", "w") as file:
+        values = np.resize(noise((64, 4096), "complex64"), (64, columns))
+        file.create_dataset("x", data=values, chunks=(64, min(columns, 4096)), compression=1)
+    return partial(dcgemm.herk, stored.path / "x.h5" / "x")
+
+
+def _einsum(stored: Folder, length: int) -> Call:
+    a, b = (stored(name, (length, 8, 4, 4), (4096, 8, 4, 4)) for name in "ab")
+    return partial(dcgemm.einsum, "ijkl,imkl->ijm", a, b)
+
+
+def _svd(stored: Folder, rows: int) -> Call:
+    return partial(dcgemm.svd, stored("x", (max(rows, 64), 64), (1 << 13, 64)), 4, center=True, iterations=1)
+
+
+def _cholesky(stored: Folder, elements: int) -> Call:
+    side = math.isqrt(elements)
+    zarr.create_array(
+        stored.path / "a", data=np.eye(side, dtype="complex64"), chunks=(256, 256), compressors=None
+    )
+    return partial(dcgemm.cholesky, stored.path / "a")
+
+
 CASES = {
     "square": Case(4096**2, _square, 256 * MIB),
     "deep": Case(65_536, _deep, 64 * MIB),
@@ -152,6 +183,12 @@ CASES = {
     "correlate's integrations": Case(10**6, _correlate, 32 * MIB),
     "beamform's beams": Case(10**5, _beamform, 32 * MIB),
     "coils' spokes": Case(10**4, _coils, 32 * MIB),
+    "filter bank": Case(10**6, _filter_bank, 48 * MIB),
+    "gzipped HDF5": Case(10**5, _gzipped, 32 * MIB),
+    "einsum": Case(10**5, _einsum, 48 * MIB),
+    "cov": Case(10**5, lambda stored, n: partial(dcgemm.cov, stored("x", (64, n), (64, 4096))), 32 * MIB),
+    "svd": Case(10**5, _svd, 48 * MIB),
+    "cholesky": Case(1300**2, _cholesky, 32 * MIB),
     "a file's empty rows": Case(5 * 10**7, _empty_rows, 64 * MIB),
 }
 
