@@ -213,8 +213,7 @@ class _Beams:
         except np.linalg.LinAlgError as error:
             raise InputValueError(
                 f"a covariance is singular with loading={loading:g} ({error}), as happens with fewer samples "
-                "than "
-                "antennas or two antennas with one signal. Raise loading or integrate, and repeat with "
+                "than antennas or two antennas with one signal. Raise loading or integrate, and repeat with "
                 "overwrite"
             ) from None
 

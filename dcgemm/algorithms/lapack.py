@@ -74,9 +74,17 @@ class Block:
     def solve_positive(self, numbers: Array, a: Array, rows: Array) -> Array:
         """Solve A·x = r for each row r."""
         factors = self.cholesky(numbers, a)
-        return self.substitute(
-            False, numbers, factors.conj().mT, self.substitute(True, numbers, factors, rows)
-        )
+        if a.shape[-1] < _LEAST_ALONE:
+            forward = self.substitute(True, numbers, factors, rows)
+            return self.substitute(False, numbers, factors.conj().mT, forward)
+        batch = np.broadcast_shapes(a.shape[:-2], rows.shape[:-2])
+        factors, solved = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (factors, rows))
+        # In LAPACK's order these factor conj(A), so it is given conj(r) and finds conj(x).
+        solved = np.conj(solved, dtype=self.dtype, order="C")
+        potrs = scipy.linalg.get_lapack_funcs("potrs", dtype=self.dtype)
+        for at in np.ndindex(batch) if solved.size else ():
+            solved[at] = potrs(factors[at].T, solved[at].T, overwrite_b=True)[0].T
+        return np.asarray(np.conj(solved, out=solved))
 
     def _name(self, numbers: Array, at: tuple[int, ...]) -> str:
         return (
