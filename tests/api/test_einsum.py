@@ -79,7 +79,7 @@ def test_views_that_only_look_like_conjugates_are_not_taken_for_them():
 def test_a_long_sum_into_permuted_axes_resumes(tmp_path, out):
     a, b = random((3, 150, 40, 50)), random((50, 40, 130), seed=1)
     given = stored(tmp_path / "a", a, chunks=(1, 50, 20, 25)), stored(tmp_path / "b", b, chunks=(25, 20, 65))
-    options = {"out": out, "memory": "8MiB", "chunks": (32, 1, 32), "threads": 1}
+    options = {"out": out, "memory": "12MiB", "chunks": (32, 1, 32), "threads": 1}
     with cut_off(after=1):
         dcgemm.einsum("xikl,lkj->jxi", *given, **options)
     result = dcgemm.einsum("xikl,lkj->jxi", *given, **options)

@@ -25,7 +25,7 @@ class Claiming(ReferenceBackend):
 def test_a_registered_back_end_runs_where_it_can_and_is_the_quickest(monkeypatch, rate, found, chosen):
     provider = Provider("new", "cpu", lambda _: found, lambda request, _: Claiming(request.dtype, rate))
     monkeypatch.setitem(PROVIDERS, "new", provider)
-    a = random((200, 100))
+    a = random((500, 3000))  # so that the arithmetic outweighs a job's fixed costs
     for result in (dcgemm.gemm(a, a, op_b="C", threads=2), dcgemm.herk(a, threads=2)):
         assert (result.plan.to_dict()["kernel"] == "newcomer") == chosen
         assert_product(np.asarray(result), a, a, op_b="C")

@@ -131,8 +131,7 @@ def _polarisations(header: Header) -> int:
         return min(count, 2)
     warnings.warn(
         f"{header.file.path} has NPOL 2, which is read as the two parts of one polarisation. Some writers "
-        "mean "
-        "two polarisations: say which with dcgemm.recording(..., polarisations=)",
+        "mean two polarisations: say which with dcgemm.recording(..., polarisations=)",
         stacklevel=1,
     )
     return 1

@@ -145,8 +145,7 @@ def _check_order(frames: Frames, files: Sequence[FileSource]) -> None:
                 raise frames.damaged(
                     start,
                     "has a time that the file before covers. If they are different antennas or bands, join "
-                    "them "
-                    "with dcgemm.stack or --input-join",
+                    "them with dcgemm.stack or --input-join",
                 )
             latest = ticks.min()
 
