@@ -60,7 +60,7 @@ class Recipe(ABC):
 
 @dataclass(frozen=True)
 class WithCoordinates(Recipe):
-    """Not every operation takes these: the outputs that 0.1.0's began would no longer match their calls."""
+    """An operand with the coordinates in its Zarr group. `gemm` omits them, as its stored records do."""
 
     given: Any
 
@@ -110,7 +110,7 @@ def _of_any_type(opener: Opener, given: Any) -> Operand:
         return _of_dask(opener, given)
     name, options = opener.name, opener.options
     try:
-        return _open(name, given, options, opener.out if name == "c" else None, opener.coordinates)
+        return _open(opener, given)
     except InputTypeError:
         if is_sparse(name, given, options):
             raise InputTypeError(f"{name} is sparse. Only transpose takes that, and gemm as a or b") from None
@@ -154,11 +154,12 @@ def _of_xarray(opener: Opener, array: Any) -> Operand:
     return replace(x, stored_labels=labels_of(array), attrs=array.attrs).decoded()
 
 
-def _open(name: str, given: Any, options: Options, out: Location | None, coordinates: bool) -> Operand:
+def _open(opener: Opener, given: Any) -> Operand:
+    name, options, out = opener.name, opener.options, opener.out if opener.name == "c" else None
     if isinstance(given, str | os.PathLike):
-        return open_path(name, os.fspath(given), options, out, coordinates)
+        return open_path(name, os.fspath(given), options, out, opener.coordinates)
     if isinstance(given, ZarrArray):
-        return of_zarr(open_zarr(name, given, options, out), coordinates).decoded()
+        return of_zarr(open_zarr(name, given, options, out), opener.coordinates).decoded()
     if _is_instance(given, "h5py", "Dataset"):
         return open_dataset(name, given, options).decoded()
     if isinstance(given, np.ndarray | np.generic | list | tuple | int | float | complex):
@@ -167,9 +168,8 @@ def _open(name: str, given: Any, options: Options, out: Location | None, coordin
         except ValueError as error:
             raise InputValueError(f"{name} is not a rectangular array: {error}") from None
         file = getattr(given, "filename", None)
-        is_constant = (
-            values.size > 1 and not any(values.strides) and values.dtype == bool
-        )  # so any worker can make it
+        # Any worker can make a constant for itself.
+        is_constant = values.size > 1 and not any(values.strides) and values.dtype == bool
         source = Constant(values.flat[0], values.shape) if is_constant else ArraySource(values)
         operand = Operand.of(name, source, file and local_path(os.fspath(file)))
         return replace(operand, units=units_of(name, given))

@@ -61,7 +61,7 @@ def _units(function: Callable[..., Any], first: Units, second: Units) -> Units:
 def part(x: Operand, _: Opener, function: Callable[..., Any]) -> Operand:
     """Take the real or the imaginary part."""
     kind = function(np.zeros(1, x.stored.dtype)).dtype.newbyteorder("=")
-    return x.through(Mapped(x.stored, function, "", kind), f".{function.__name__}")
+    return x.through(Mapped(x.stored, kind, function, ""), f".{function.__name__}")
 
 
 def converted(x: Operand, _: Opener, given: Any) -> Operand:
@@ -71,5 +71,5 @@ def converted(x: Operand, _: Opener, given: Any) -> Operand:
     return (
         x
         if kind == x.stored.dtype
-        else x.through(Mapped(x.stored, np.asarray, "", kind), f".astype({kind.name})")
+        else x.through(Mapped(x.stored, kind, np.asarray, ""), f".astype({kind.name})")
     )

@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 from dcgemm.api.arguments.dtypes import levels_of
 from dcgemm.api.arguments.operands import Opener, with_numbers
 from dcgemm.api.types import PathLike
-from dcgemm.api.views.view import View, remembering, view_of
+from dcgemm.api.views.remembering import remembering
+from dcgemm.api.views.view import View, view_of
 from dcgemm.core.arrays import DType
 from dcgemm.core.limits import check_shape
 from dcgemm.core.options import checked, count, integers, names

@@ -11,8 +11,9 @@ import numpy as np
 
 from dcgemm.api.arguments.operands import Opener, WithCoordinates, with_numbers
 from dcgemm.api.types import OperandLike, PathLike
+from dcgemm.api.views.remembering import remembering
 from dcgemm.api.views.steps import axis_of, indexed, text
-from dcgemm.api.views.view import View, anchored, remembering, view_of
+from dcgemm.api.views.view import View, anchored, view_of
 from dcgemm.core.units import product_of
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io import sampling

@@ -22,13 +22,11 @@ from dcgemm.core.units import product_of
 from dcgemm.errors import InputTypeError, InputValueError
 from dcgemm.io.context import IOContext
 from dcgemm.io.formats.absent import Constant
-from dcgemm.io.formats.binary import FileSource
-from dcgemm.io.formats.hdf5_chunks import Hdf5Source
 from dcgemm.io.labels import coordinates
 from dcgemm.io.operand import Operand
 from dcgemm.io.source import Source, read_into
 from dcgemm.io.storage.location import is_url, local_path
-from dcgemm.io.views.base import Keyed, leaves
+from dcgemm.io.views.base import Keyed
 from dcgemm.io.views.elementwise import as_numbers, unexpanded
 from dcgemm.runtime.job import Job
 from dcgemm.runtime.workers.info import require_room
@@ -74,30 +72,6 @@ def open(
 def view_of(make: Callable[[Opener], Operand], storage_options: Mapping[str, Any] | None = None) -> "View":
     options = Options.parse({"storage_options": storage_options})
     return View(make, options.storage_options, make(Opener("x", options)))
-
-
-def remembering(make: Callable[[Opener], Operand]) -> Callable[[Opener], Operand]:
-    """Parse the headers of many files again only if one has changed."""
-    known: dict[str, tuple[Operand, str | None]] = {}
-
-    def opened(opener: Opener) -> Operand:
-        operand, fingerprint = known.get(opener.options.missing, (None, None))
-        with contextlib.suppress(OSError):  # opening them again will name the one that has gone
-            if operand and operand.stored.fingerprint() == fingerprint:
-                return replace(operand, name=opener.name)
-        operand = make(opener)
-        files = {
-            leaf.file.path if isinstance(leaf, FileSource | Hdf5Source) else None
-            for leaf in leaves(operand.stored)
-            if not isinstance(leaf, Constant)
-        }
-        if None not in files and len(files) >= len(
-            operand.places
-        ):  # so the fingerprint covers all that was parsed
-            known[opener.options.missing] = operand, operand.stored.fingerprint()
-        return operand
-
-    return opened
 
 
 def pinned(operand: Operand) -> "View":

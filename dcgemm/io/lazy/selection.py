@@ -57,8 +57,8 @@ class Selection:
             range(len(kept))
         ):
             source = AxesView(source, axes)
-        for function in self.functions:
-            source = Mapped(source, *function)
+        for function, text, kind in self.functions:
+            source = Mapped(source, kind, function, text)
         return source
 
     def __str__(self) -> str:

@@ -23,13 +23,9 @@ APPLIED = "_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigne
 
 
 @dataclass(frozen=True)
-class Decoded(Elementwise):
-    """The stored numbers times `scale` plus `offset`, and NaN for each marker, as xarray decodes them."""
+class _Converted(Elementwise):
+    """The base of a view that turns its source into another type, a strip at a time."""
 
-    raw: DType  # the stored type, with the sign that `_Unsigned` gives it
-    markers: tuple[complex, ...]
-    scale: complex
-    offset: complex
     kind: DType
 
     @property
@@ -39,6 +35,16 @@ class Decoded(Elementwise):
     @property
     def layout(self) -> Layout:
         return in_strips(self.source.layout, self.kind)
+
+
+@dataclass(frozen=True)
+class Decoded(_Converted):
+    """The stored numbers times `scale` plus `offset`, and NaN for each marker, as xarray decodes them."""
+
+    raw: DType  # the stored type, with the sign that `_Unsigned` gives it
+    markers: tuple[complex, ...]
+    scale: complex
+    offset: complex
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         room = Reused()
@@ -61,7 +67,7 @@ class Decoded(Elementwise):
 
 
 def cast(source: Source, dtype: DType) -> Source:
-    return source if source.dtype == dtype else Decoded(source, source.dtype, (), 1, 0, dtype)
+    return source if source.dtype == dtype else Decoded(source, dtype, source.dtype, (), 1, 0)
 
 
 def shifted(source: Source, zero: float) -> Source:
@@ -69,24 +75,15 @@ def shifted(source: Source, zero: float) -> Source:
     stored, kind = source.dtype, np.result_type(np.float32, source.dtype)
     if stored.kind == "u" and zero == 1 << 8 * stored.itemsize - 1:
         zero, kind = int(zero), np.dtype(f"i{stored.itemsize}")  # in which the subtraction wraps
-    return Decoded(source, stored, (), 1, -zero, kind)
+    return Decoded(source, kind, stored, (), 1, -zero)
 
 
 @dataclass(frozen=True)
-class Mapped(Elementwise):
+class Mapped(_Converted):
     """A function of each element, as xarray decodes with. Its `text` says all that it depends on."""
 
     function: Callable[[Array], Any]
     text: str
-    kind: DType
-
-    @property
-    def dtype(self) -> DType:
-        return self.kind
-
-    @property
-    def layout(self) -> Layout:
-        return in_strips(self.source.layout, self.kind)
 
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         for piece in self.source.read(region, context):
@@ -123,7 +120,7 @@ def decoded(name: str, source: Source, attributes: Mapping[str, Any]) -> Decoded
         return None
     factors = (np.asarray(factor).dtype for factor in (scale, offset) if not isinstance(factor, int))
     kind = np.result_type(np.float32, raw, *factors) if markers or packed else raw.newbyteorder("=")
-    return Decoded(source, raw, markers, scale, offset, kind)
+    return Decoded(source, kind, raw, markers, scale, offset)
 
 
 def _as_stored(marker: Any, stored: DType, raw: DType) -> list[Any]:
