@@ -14,15 +14,18 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from dcgemm.backends.cpu import transpose
 from dcgemm.backends.cpu.internals import cgutils
-from dcgemm.backends.cpu.jit import Kernel, compile_variant, strided
+from dcgemm.backends.cpu.jit import Kernel, compile_variant, stamp, strided
 from dcgemm.backends.cpu.tile import passes_of, planes_of
+from dcgemm.backends.cpu.transpose import turned
 from dcgemm.core.arrays import Array, DType
 
 # With K strided, this many steps are read side by side: few enough streams for the prefetcher,
 # and each panel still gets a run of whole cache lines.
 _STEPS_AT_ONCE = 8
 _SHORT_ROW = 2048  # bytes: too few for the processor to prefetch; doing it for it nearly doubles the speed
+_NEITHER, _ROWS, _STEPS = range(3)  # which elements of a piece are adjacent
 
 
 def _type_copy_rows(
@@ -67,24 +70,25 @@ def _type_copy_rows(
             return builder.shuffle_vector(values, values, ir.VectorType(i32, len(order))(order))
 
         def store(values: Any, address: Any) -> None:
-            streamed = rows == width.literal_value and values.type.count * size % 16 == 0
-            pointer = builder.inttoptr(address, values.type.as_pointer())
-            stored = builder.store(values, pointer, align=16 if streamed else 1)
-            if streamed:
-                # Past the cache, at up to three times the speed: a block is far larger, and another task
-                # reads it. Taking the GIL on return is the fence that such stores need.
+            nbytes = values.type.count * size
+            if rows < width.literal_value or nbytes % 8:
+                builder.store(values, builder.inttoptr(address, values.type.as_pointer()), align=1)
+                return
+            # Past the cache, at up to three times the speed: a block is far larger, and another task
+            # reads it. Taking the GIL on return is the fence that such stores need.
+            words = builder.bitcast(values, ir.VectorType(i64, nbytes // 8))
+            each = [builder.extract_element(words, i32(at)) for at in range(nbytes // 8)]
+            for at, word in enumerate(each if nbytes % 16 else [values]):
+                pointer = builder.inttoptr(moved(address, i64(at), i64(8)), word.type.as_pointer())
+                stored = builder.store(word, pointer, align=8 if nbytes % 16 else 16)
                 stored.set_metadata("nontemporal", builder.module.add_metadata([i32(1)]))
 
         flip = builder.icmp_unsigned("!=", conjugate, i64(0))
         signs = builder.select(flip, elements([1.0, -1.0][:parts] * rows), elements([1.0] * parts * rows))
         orders = [list(range(part, rows * parts, parts)) for part in range(parts)]
-        with cgutils.for_range(builder, steps) as loop:
-            if not adjacent.literal_value:
-                with builder.if_then(builder.icmp_unsigned("<=", row_stride, i64(_SHORT_ROW))):
-                    prefetch_next_panel(loop.index)
-            step = moved(source, loop.index, step_stride)
-            values = builder.fmul(load(step, elements) if adjacent.literal_value else gather(step), signs)
-            place = moved(target, loop.index, i64(step_bytes))
+
+        def put(values: Any, step: Any) -> None:
+            values, place = builder.fmul(values, signs), moved(target, step, i64(step_bytes))
             if rows == width.literal_value and planes.literal_value == 2:
                 store(pick(values, orders[0] + orders[1]), place)
             else:
@@ -93,6 +97,22 @@ def _type_copy_rows(
                     split.append(builder.fadd(*split))
                 for plane, numbers in enumerate(split):
                     store(numbers, moved(place, i64(plane), plane_stride))
+
+        done = i64(0)
+        if adjacent.literal_value == _STEPS and parts * size == 4 and rows % 4 == 0:
+            # Words this small are too slow to gather one by one.
+            done = builder.and_(steps, i64(-4))
+            with cgutils.for_range_slice(builder, i64(0), done, i64(4)) as (step, _):
+                start, lane = moved(source, step, step_stride), ir.VectorType(real, 4)
+                lanes = [load(moved(start, i64(row), row_stride), lane) for row in range(rows)]
+                for later, values in enumerate(turned(builder, lanes, 4)):
+                    put(values, builder.add(step, i64(later)))
+        with cgutils.for_range_slice(builder, done, steps, i64(1)) as (step, _):
+            if adjacent.literal_value != _ROWS:
+                with builder.if_then(builder.icmp_unsigned("<=", row_stride, i64(_SHORT_ROW))):
+                    prefetch_next_panel(step)
+            start = moved(source, step, step_stride)
+            put(load(start, elements) if adjacent.literal_value == _ROWS else gather(start), step)
 
     return types.void(count, adjacent, width, planes, real_bytes, operands), emit
 
@@ -137,15 +157,19 @@ def pack_kernel(width: int, dtype: DType, planes: int) -> Kernel:
                     )
                     count = 1 if lane or row + width > rows + padding else width
                     if count < width:  # the panel is shared with another piece
-                        _copy_rows(1, 1, width, planes, real_bytes, operands)
+                        _copy_rows(1, _ROWS, width, planes, real_bytes, operands)
                     elif row_stride == size and row + width <= rows:
-                        _copy_rows(width, 1, width, planes, real_bytes, operands)
+                        _copy_rows(width, _ROWS, width, planes, real_bytes, operands)
+                    elif step_stride == size == 4 and row + width <= rows:
+                        _copy_rows(width, _STEPS, width, planes, real_bytes, operands)
                     else:
-                        _copy_rows(width, 0, width, planes, real_bytes, operands)
+                        _copy_rows(width, _NEITHER, width, planes, real_bytes, operands)
                     row, lane = row + count, lane + count
                     if lane == width:
                         panel, lane = panel + 1, 0
                 k += steps
 
     packed = strided(np.finfo(dtype).dtype, 5, writable=True)
-    return compile_variant(pack, (width, planes, real_bytes), strided(dtype, 3), packed, *[types.intp] * 4)
+    return compile_variant(
+        pack, (width, planes, real_bytes, stamp(transpose)), strided(dtype, 3), packed, *[types.intp] * 4
+    )

@@ -101,6 +101,30 @@ def _type_prefetch(_: Any, address: Any) -> Any:
     return types.void(address), emit
 
 
+def turned(builder: ir.IRBuilder, lanes: list[Any], side: int) -> list[Any]:
+    """Emit the transposition of rows, each a lane of `side` words. It gives one vector for each column."""
+    words = len(lanes)
+
+    def pick(x: Any, y: Any, order: list[int]) -> Any:
+        return builder.shuffle_vector(x, y, ir.VectorType(_I32, len(order))(order))
+
+    def joined(rows: list[Any]) -> Any:
+        if len(rows) == 1:
+            return rows[0]
+        first, second = joined(rows[: (len(rows) + 1) // 2]), joined(rows[(len(rows) + 1) // 2 :])
+        if second.type != first.type:  # LLVM shuffles only vectors of one length
+            second = pick(second, second, [at % second.type.count for at in range(first.type.count)])
+        return pick(first, second, list(range(len(rows) * rows[0].type.count)))
+
+    lines = [joined(lanes[row::side]) for row in range(side)]
+    # Interleaving one half of the lines with the other, log₂ times, transposes each square of lanes.
+    low = [at // side * side + at % side // 2 + at % 2 * words for at in range(words)]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
+        lines = [pick(*pair, [at + half for at in low]) for pair in pairs for half in (0, side // 2)]
+    return lines
+
+
 def _type_turn_tile(_: Any, word_bytes: Any, operands: Any) -> Any:
     """A tile is a lane wide and a line high. Each column is stored at one of `places`, plus `shift`."""
     size = word_bytes.literal_value
@@ -113,22 +137,8 @@ def _type_turn_tile(_: Any, word_bytes: Any, operands: Any) -> Any:
         def pointer(base: Any, offset: Any, to: Any) -> Any:
             return builder.inttoptr(builder.add(base, offset), to.as_pointer())
 
-        def pick(x: Any, y: Any, order: list[int]) -> Any:
-            return builder.shuffle_vector(x, y, ir.VectorType(_I32, len(order))(order))
-
-        def joined(rows: range) -> Any:
-            if len(rows) == 1:
-                return builder.load(pointer(tile, _I64(rows[0] * _PITCH), lane), align=1)
-            halves = joined(rows[: len(rows) // 2]), joined(rows[len(rows) // 2 :])
-            return pick(*halves, list(range(len(rows) * lane.count)))
-
-        lines = [joined(range(row, words, side)) for row in range(side)]
-        # Interleaving one half of the lines with the other, log₂ times, transposes each square of lanes.
-        low = [at // side * side + at % side // 2 + at % 2 * words for at in range(words)]
-        for _ in range(side.bit_length() - 1):
-            pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
-            lines = [pick(*pair, [at + half for at in low]) for pair in pairs for half in (0, side // 2)]
-        for column, line in enumerate(lines):
+        lanes = [builder.load(pointer(tile, _I64(row * _PITCH), lane), align=1) for row in range(words)]
+        for column, line in enumerate(turned(builder, lanes, side)):
             place = builder.load(pointer(places, _I64(8 * column), _I64))
             builder.store(line, pointer(place, shift, line.type), align=1)
 
