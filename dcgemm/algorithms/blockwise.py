@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
+from dcgemm.backends.cpu.transpose import copy_into
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.chunks import nested_chunks
 from dcgemm.core.options import Options
@@ -40,6 +41,7 @@ from dcgemm.runtime.memory import largest_need, peak_memory, tasks_allowed
 from dcgemm.runtime.operation import Operation
 from dcgemm.runtime.plan import Share
 from dcgemm.runtime.reporting.events import Resumed
+from dcgemm.runtime.workers.blas import blas_threads
 from dcgemm.runtime.workers.info import Workers
 
 _CHUNK_BYTES = 2 << 20  # of the largest array in one call, were it complex128
@@ -125,6 +127,12 @@ class BlockwisePlan(MapPlan):
     unit: Shape  # what is written at once
     gathered: Shape  # what is read at once, so that no operand's chunks are decoded many times
     task: Shape
+
+    @property
+    def threads(self) -> int:
+        """Those that each task may give the BLAS."""
+        slots = min(self.resources.slots)
+        return max(1, slots // max(1, min(self.at_once, self.blocks)))
 
 
 class Blockwise(Operation[BlockwisePlan]):
@@ -227,22 +235,36 @@ def _store(
     context: IOContext,
 ) -> None:
     (task, done), core = item, plan.shape[len(plan.task) :]
-    for gathered in cells(task, plan.gathered):
-        boxes = [box for box in cells(gathered, plan.unit) if box not in done]
-        arrays = mapped.read(gathered, context) if boxes else []
-        for box in boxes:
-            region = (*box, *whole(core))
-            result = context.buffer("result", shape_of(region), dtype)
-            for piece in cells(box, plan.piece):
-                context.check_cancelled()
-                # Copies, so that the function may change its arguments.
-                at = within(piece, gathered)
-                values = mapped.apply([x[index(unbroadcast(at, x.shape[: len(at)]))].copy() for x in arrays])
-                if values.shape[len(box) :] != core or not np.can_cast(values.dtype, dtype, "same_kind"):
-                    raise InputValueError(
-                        f"the function of a map gave {values.dtype} of shape {values.shape} for a block of "
-                        f"{dtype} of shape {(*shape_of(piece), *core)}"
-                    )
-                result[index(within(piece, box))] = values
-            for unit, target in sink.filling(region, None, context):
-                target[...] = result[index(within(unit, region))]
+    with blas_threads(plan.threads):
+        for gathered in cells(task, plan.gathered):
+            boxes = [box for box in cells(gathered, plan.unit) if box not in done]
+            arrays = mapped.read(gathered, context) if boxes else []
+            for box in boxes:
+                region, result = (*box, *whole(core)), None
+                for piece in cells(box, plan.piece):
+                    context.check_cancelled()
+                    values = _checked(mapped.apply(_own(arrays, piece, gathered)), piece, core, dtype)
+                    if piece == box:
+                        result = values
+                    else:
+                        result = context.buffer("result", shape_of(region), dtype)
+                        result[index(within(piece, box))] = values
+                assert result is not None
+                for unit, target in sink.filling(region, None, context):
+                    copy_into(target, result[index(within(unit, region))])
+
+
+def _own(arrays: Sequence[Array], piece: Region, gathered: Region) -> list[Array]:
+    """Give arguments that the function may change: copies of whatever another piece needs too."""
+    parts = (x[index(unbroadcast(within(piece, gathered), x.shape[: len(piece)]))] for x in arrays)
+    return list(arrays) if piece == gathered else [part.copy() for part in parts]
+
+
+def _checked(values: Array, piece: Region, core: Shape, dtype: DType) -> Array:
+    shape = *shape_of(piece), *core
+    if values.shape[len(piece) :] != core or not np.can_cast(values.dtype, dtype, "same_kind"):
+        raise InputValueError(
+            f"the function of a map gave {values.dtype} of shape {values.shape} for a block of "
+            f"{dtype} of shape {shape}"
+        )
+    return np.broadcast_to(values, shape)

@@ -1,6 +1,7 @@
 """The machinery of a job that fills a group: it plans and runs steps, and keeps the group's record."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -68,6 +69,7 @@ class GroupJob:
         self._opened: dict[str, Operand] = {}  # the inputs
         self._name, self._inputs, self._parameters = checked("name", name, label), inputs, parameters
         self._group, self._lazy = GroupOutput(place, self._name, self._options), dict[str, DaskSource]()
+        self._place_of = functools.cache(lambda step: str(place.child(step)))
         self._stack = contextlib.ExitStack()
         self._running: runtime.Job | None = None
         self._supposed: Options | None = self._options if self._options.dry_run else None  # while it plans
@@ -200,7 +202,7 @@ class GroupJob:
     def _keep_clear_of(self, operands: Iterable[Operand]) -> None:
         """Refuse an operand that overlaps the group, unless it is one of this run's steps."""
         group = self._group
-        steps = {str(group.location.child(name)) for name in group.visited}
+        steps = set(map(self._place_of, group.visited))
         for operand in operands:
             try:
                 refuse_overlap(

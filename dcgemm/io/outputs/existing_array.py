@@ -65,7 +65,7 @@ class ExistingArray(StoredOutput):
             raise InputValueError(
                 f"out: {self.location} is read-only or cannot replace chunks. Open it with mode='r+'"
             )
-        check_current("out", array, self.location)
+        check_current("out", metadata_document(array), self.location)
         check_chunk_keys("out", array, self.location)
         refuse_step_of_running_job(self.location)
         refuse_packing(self.location, stored_attributes(self.location))

@@ -1,6 +1,7 @@
 """Reads and makes Zarr metadata."""
 
 import contextlib
+import functools
 import json
 import math
 import operator
@@ -25,6 +26,7 @@ from dcgemm.io.zarr import internals
 
 Json = dict[str, Any]
 
+_LABELS = "attributes", "dimension_names"
 _COMPRESSORS = {"zstd": ZstdCodec, "blosc": BloscCodec, "gzip": GzipCodec}
 _CHECKSUMS = "adler32", "bz2", "crc32", "crc32c", "fletcher32", "gzip", "jenkins_lookup3", "lzma", "zlib"
 
@@ -213,21 +215,25 @@ def is_packed(attributes: Json) -> bool:
     return bool(attributes.get("scale_factor", 1) != 1 or attributes.get("add_offset", 0) != 0)
 
 
-def check_current(name: str, array: "zarr.Array[Any]", location: Location) -> None:
-    """Raise unless the store still holds what a handle describes."""
+def check_current(name: str, document: Json, location: Location) -> None:
+    """Raise unless the store still holds the array that a handle's `metadata_document` describes."""
 
-    def essentials(document: Json) -> Json:
-        # Zarr describes one codec in several ways, until it has read the description back.
-        normal = metadata_document(array_from_document(document))
-        return {key: value for key, value in normal.items() if key not in ("attributes", "dimension_names")}
+    def essentials(document: Json) -> str:
+        return _normal(json.dumps({key: value for key, value in document.items() if key not in _LABELS}))
 
     with storage_errors(f"{name}: opening {location}"), _parsing(name, location):
-        stored = location.get_json(metadata_key(array))
+        stored = location.get_json("zarr.json" if document["zarr_format"] == 3 else ".zarray")
         if stored is None:
             raise InputNotFoundError(f"{name}: {location} is missing")
-        if essentials(stored) != essentials(metadata_document(array)):
+        if essentials(stored) != essentials(document):
             raise InputValueError(f"{name}: {location} is not the array that was opened. Open it again")
         check_codecs(name, location, stored)
+
+
+@functools.lru_cache(256)  # each step of a job checks all that it reads, and Zarr takes a millisecond
+def _normal(document: str) -> str:
+    """Zarr describes one codec in several ways, until it has read the description back."""
+    return json.dumps(metadata_document(array_from_document(json.loads(document))), sort_keys=True)
 
 
 def stored_unit(name: str, array: "zarr.Array[Any]") -> Shape:

@@ -43,7 +43,7 @@ def locate_input(name: str, path: str, options: Options) -> Location:
 
 def open_zarr(name: str, array: "zarr.Array[Any]", options: Options, out: Location | None) -> ZarrSource:
     location = Location.of(array)
-    check_current(name, array, location)
+    check_current(name, metadata_document(array), location)
     with storage_errors(f"{name}: opening {location}"):
         check_chunk_keys(name, array, location)
         return _source(name, array, location, stored_attributes(location), options, out)

@@ -104,7 +104,7 @@ class ZarrSource:
         if self.lease:
             self.lease.check()
         else:
-            check_current(self.name, self.array, self.location)
+            check_current(self.name, self.document, self.location)
 
     def fingerprint(self) -> str | None:
         with storage_errors(f"{self.name}: listing {self.location}"):

@@ -1,6 +1,7 @@
 """A product's plan, and the function that makes one."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -258,7 +259,7 @@ def _plan(
     if least.device > resources.device_memory:
         raise OverBudgetError(resources.device_memory, least.device, NOTHING_FITS, "device_memory")
 
-    best = search.best()
+    best = _best(problem, out, backend.model, resources)
     memory = search.footprint(best)
     # The search's patch may be a strip of a write unit. A share takes the whole unit, which has one writer.
     *outer, strip = best.patch
@@ -273,3 +274,8 @@ def _plan(
     return ProductPlan(
         problem, out, backend, resources, tiling, memory, costs, held, chunks, strip, chains(best)
     )
+
+
+@functools.lru_cache(256)  # a job plans each step before it runs any, and again when it comes to it
+def _best(problem: Problem, out: Layout, kernel: KernelModel, resources: Resources) -> Tiling:
+    return Search(problem, out, kernel, resources).best()
