@@ -29,6 +29,7 @@ class KernelModel:
     finishing: int = 0  # likewise a combine on the CPU, to unpack its sums
     sum_seconds: float = 0  # that each product spends on an element of its result, whatever its K
     longest: float = math.inf  # of a block's M, N and K, and the most matrices in one
+    streamed: Side | None = None  # a factor that has no pads: each product reads its own part
 
     @property
     def packed_itemsize(self) -> int:
@@ -41,6 +42,8 @@ class KernelModel:
 
     def packed_bytes(self, side: Side, shape: Shape) -> int:
         """The size of a packed (*batch, M or N, K) block."""
+        if side is self.streamed:
+            return 0
         *batch, free, depth = shape
         padded = round_up(free, self.tile[side]) * math.prod(self.depth_panels(depth))
         return math.prod(batch) * padded * self.packed_itemsize

@@ -131,6 +131,15 @@ class Reducer(Backend[Packed, Sum], Protocol):
         """
 
 
+class Streamer(Backend[Packed, Sum], Protocol):
+    """A back end for a thin product, whose large factor is not worth packing. Its model names that."""
+
+    def stream(
+        self, shape: Shape, pieces: Iterable[Piece], other: Packed, total: Sum | None, allocate: Allocate
+    ) -> Sum:
+        """total + A·B, in a new buffer, from pieces that cover a block of the large factor once."""
+
+
 class Hemv(Backend[Packed, Sum], Protocol):
     """A back end that multiplies a few vectors by a stored triangle and its mirror image, in one pass."""
 

@@ -23,6 +23,14 @@ class Triangle:
 
 
 @dataclass(frozen=True)
+class Streamed:
+    """Says that one factor is large and the other a few vectors, so one block uses each element."""
+
+    side: Side
+    conjugate: bool
+
+
+@dataclass(frozen=True)
 class Request:
     """What a product asks of a back end."""
 
@@ -36,6 +44,7 @@ class Request:
     reduction: Reduction | None = None  # the back end must be a `Reducer`
     expansions: Expansions | None = None  # the product is a series
     triangle: Triangle | None = None  # the back end must be a `Hemv`
+    streamed: Streamed | None = None  # the back end may be a `Streamer`
     exact: bool = False  # the factors are integers of at most 8 bits, and their sums should not be rounded
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dcgemm.backends.cpu.int8.provider import CPU_INT8
-from dcgemm.backends.cpu.provider import CPU
+from dcgemm.backends.cpu.provider import CPU, CPU_THIN
 from dcgemm.backends.cuda.gpu import Gpu
 from dcgemm.backends.cuda.int8.provider import CUDA_INT8
 from dcgemm.backends.cuda.provider import CUDA
@@ -13,7 +13,7 @@ from dcgemm.backends.protocol import Backend
 from dcgemm.backends.provider import Accuracy, Request
 from dcgemm.backends.series.backend import SERIES
 
-PROVIDERS = {provider.name: provider for provider in (CPU, CPU_INT8, SERIES, CUDA, CUDA_INT8)}
+PROVIDERS = {provider.name: provider for provider in (CPU, CPU_THIN, CPU_INT8, SERIES, CUDA, CUDA_INT8)}
 
 Hardware = Mapping[str, Any]
 """What each provider that can run on a worker has found there, by the provider's name."""

@@ -36,10 +36,14 @@ class ProductBuilder(Builder[Share | Fold]):
         self, cell: Cell, wanted: int, k: range, total: Key | None
     ) -> Generator[Instruction, None, Key]:
         """Add a range of K to a block's sum. `wanted` of its elements count as progress."""
-        problem, block, operands = self.plan.problem, cell[1], (yield from self.factors(cell, k))
-        task = self.task(
-            "product", tasks.product, *operands, total and TaskRef(total), problem.structure.diagonal(block)
-        )
+        problem, block, earlier = self.plan.problem, cell[1], total and TaskRef(total)
+        if (large := self.plan.kernel.streamed) is None:
+            operands = yield from self.factors(cell, k)
+            task = self.task("product", tasks.product, *operands, earlier, problem.structure.diagonal(block))
+        else:
+            small = yield from self.factor(Side(1 - large), cell, k)
+            region = *problem.feeding(large, block), k
+            task = self.task("product", tasks.streamed_product, large, region, *small, earlier)
         nbytes = 0 if total else self.plan.kernel.sum_bytes(shape_of(block))
         yield Submit(task, "product", nbytes, problem.step_flops * wanted * len(k), total, block)
         if total:
@@ -47,14 +51,15 @@ class ProductBuilder(Builder[Share | Fold]):
         return task.key
 
     def factors(self, cell: Cell, k: range) -> Generator[Instruction, None, list[Any]]:
-        """Give each factor's pad, and the part of it that the block takes."""
-        problem, (pad, block), operands = self.plan.problem, cell, list[Any]()
-        for side in Side:
-            packed_for, region = self.feeding(side, pad, k)
-            first = not any(span.start for axis, span in enumerate(pad) if not problem.spans(side, axis))
-            key = yield from self.pad(packed_for, region, first and side in problem.structure.sides)
-            operands += [TaskRef(key), within(problem.feeding(side, block), region[:-1])]
-        return operands
+        return [*(yield from self.factor(Side.A, cell, k)), *(yield from self.factor(Side.B, cell, k))]
+
+    def factor(self, side: Side, cell: Cell, k: range) -> Generator[Instruction, None, list[Any]]:
+        """Give a factor's pad, and the part of it that the block takes."""
+        problem, (pad, block) = self.plan.problem, cell
+        packed_for, region = self.feeding(side, pad, k)
+        first = not any(span.start for axis, span in enumerate(pad) if not problem.spans(side, axis))
+        key = yield from self.pad(packed_for, region, first and side in problem.structure.sides)
+        return [TaskRef(key), within(problem.feeding(side, block), region[:-1])]
 
     def feeding(self, side: Side, pad: Region, k: range) -> tuple[Side | None, Region]:
         """Give a pad's side, or None if it serves both, and its region of the factor."""

@@ -114,6 +114,7 @@ class Multiplication(Operation[ProductPlan]):
         """Plan with each back end that the registry offers, and take the quickest."""
         product, problem, request = self.product, self.product.problem, self.product.request(self.options)
         held, hardware = self.held_bytes(resources), [info.hardware for info in infos]
+        request = replace(request, streamed=product.streamed(resources.remote))
         plans: list[ProductPlan] = []
         if product.factors and (triangle := product.triangle):
             for backend, needed in offers(replace(request, triangle=triangle), device, hardware):

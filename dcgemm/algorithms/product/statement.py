@@ -8,7 +8,8 @@ from dcgemm.algorithms.product.epilogues.protocol import Epilogue
 from dcgemm.algorithms.product.epilogues.scale import Scale
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.algorithms.product.structure import Structure
-from dcgemm.backends.provider import Request, Triangle
+from dcgemm.backends.model import Side
+from dcgemm.backends.provider import Request, Streamed, Triangle
 from dcgemm.backends.series.expansions import Expansions
 from dcgemm.core.arrays import DType
 from dcgemm.core.layout import Axes
@@ -20,6 +21,8 @@ from dcgemm.io.formats.csr import Csr
 from dcgemm.io.labels import Labels
 from dcgemm.io.operand import Operand
 from dcgemm.io.views.base import stored_region
+
+_MOST_VECTORS, _LEAST_ROWS = 64, 256  # of a thin product: with more vectors, packing is a small part of it
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,21 @@ class Product:
             *sizes, types, options.method, fast, bulky, expansions=self.expansions, exact=self.is_exact
         )
         return self.epilogue.request(request)
+
+    def streamed(self, remote: bool) -> Streamed | None:
+        """Find a factor that the products could read for themselves, since only one needs each part of it."""
+        if not self.factors or self.structure != Structure() or self.sum_type:
+            return None
+        side = Side(self.shape[-1] > self.shape[-2])
+        source, conjugate = self.factors[side].for_pads
+        layout, count = source.layout, self.shape[-1 - side]
+        at_hand = not layout.latency and not (remote and layout.resident)  # so that no slot waits for it
+        is_thin = 0 < count <= _MOST_VECTORS and layout.shape[-2] >= _LEAST_ROWS
+        return (
+            Streamed(side, conjugate)
+            if at_hand and is_thin and layout.shape[:-2] == self.shape[:-2]
+            else None
+        )
 
     def stored(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
         """Keep the items for those axes that the result has."""

@@ -1,13 +1,14 @@
 """The tasks of a product, but for the combine, which is each epilogue's own. None changes its inputs."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from dcgemm.algorithms.product.spec import ProductSpec
+from dcgemm.algorithms.product.spec import Factor, ProductSpec
 from dcgemm.algorithms.product.sums import fold_partials
 from dcgemm.backends.model import Side
-from dcgemm.backends.protocol import Buffer, PackedBuffer
+from dcgemm.backends.protocol import Buffer, PackedBuffer, Streamer
 from dcgemm.core.arrays import Array, Piece
 from dcgemm.core.region import Region, shape_of, whole, within
 from dcgemm.errors import WorkerUnavailableError
@@ -29,15 +30,8 @@ def pad(
 ) -> Pad:
     """Read and pack a (*batch, M or N, K) block of A or B. With no side, it serves both."""
     backend, operand, shape = workspace.spec.backend, workspace.spec.factors[side or Side.A], shape_of(region)
-
-    def pieces(context: IOContext) -> Iterator[Piece]:
-        assert operand.source
-        for part, values in operand.source.read(region, context):
-            context.check_cancelled()
-            yield within(part, region), values
-
     with workspace.moving("pad") as context, np.errstate(all="ignore"):
-        given = pieces(context) if sent is None else [(whole(shape), sent)]
+        given = _pieces(operand, region, context) if sent is None else [(whole(shape), sent)]
         packing = shape, given, operand.conjugate, workspace.pool.allocate
         packed: Pad = backend.pack_both(*packing) if side is None else (backend.pack(side, *packing),)
         if not first_use:  # the report counts each absent chunk once, however many patches read it
@@ -62,6 +56,28 @@ def product(
         )
     workspace.cancellation.check()
     return result
+
+
+def streamed_product(
+    workspace: Workspace[ProductSpec],
+    side: Side,
+    region: Region,
+    other: Pad,
+    part: Region,
+    total: Buffer | None,
+) -> Buffer:
+    """Compute total + A·B for one block, while reading a (*batch, M or N, K) region of one factor."""
+    backend = cast(Streamer[Any, Buffer], workspace.spec.backend)
+    with workspace.moving("product") as context, np.errstate(all="ignore"):
+        pieces = _pieces(workspace.spec.factors[side], region, context)
+        return backend.stream(shape_of(region), pieces, other[0].part(part), total, workspace.pool.allocate)
+
+
+def _pieces(factor: Factor, region: Region, context: IOContext) -> Iterator[Piece]:
+    assert factor.source
+    for part, values in factor.source.read(region, context):
+        context.check_cancelled()
+        yield within(part, region), values
 
 
 def set_aside(workspace: Workspace[ProductSpec], name: int, value: Buffer) -> None:

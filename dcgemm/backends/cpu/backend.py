@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dcgemm.backends.batches import stacks
+from dcgemm.backends.cpu.micro_kernel import DEPTH_PANEL
 from dcgemm.backends.cpu.pack import pack_kernel
-from dcgemm.backends.cpu.product import DEPTH_PANEL, product_kernel
+from dcgemm.backends.cpu.product import product_kernel
 from dcgemm.backends.cpu.target import Target
 from dcgemm.backends.cpu.tile import Tile, choose_tile, planes_of
 from dcgemm.backends.model import KernelModel, Side

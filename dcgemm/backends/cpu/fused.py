@@ -16,7 +16,7 @@ from dcgemm.backends.batches import stacks
 from dcgemm.backends.cpu.backend import CpuBackend
 from dcgemm.backends.cpu.fused_model import LONGEST_CHAIN, FusedModel
 from dcgemm.backends.cpu.fused_product import A_PANELS, describe, fused_kernel
-from dcgemm.backends.cpu.product import DEPTH_PANEL
+from dcgemm.backends.cpu.micro_kernel import DEPTH_PANEL
 from dcgemm.backends.cpu.transpose import copy_into
 from dcgemm.backends.model import Side
 from dcgemm.backends.protocol import Cancellation

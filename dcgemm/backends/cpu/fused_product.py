@@ -12,10 +12,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from dcgemm.backends.cpu import product
+from dcgemm.backends.cpu import micro_kernel
 from dcgemm.backends.cpu.internals import cgutils
 from dcgemm.backends.cpu.jit import Kernel, compile_variant, stamp, strided
-from dcgemm.backends.cpu.product import DEPTH_PANEL, multiply_tile
+from dcgemm.backends.cpu.micro_kernel import DEPTH_PANEL, multiply_tile
 from dcgemm.backends.cpu.tile import Tile, passes_of, planes_of
 from dcgemm.core.arrays import Array, DType
 
@@ -139,6 +139,6 @@ def fused_kernel(tile: Tile, dtype: DType, planes: int) -> Kernel:
                             )
                             multiply_tile(rows, vectors, lanes, planes, real_bytes, operands)
 
-    variant = rows, vectors, lanes, planes, real_bytes, stamp(product)
+    variant = rows, vectors, lanes, planes, real_bytes, stamp(micro_kernel)
     block, sums = types.UniTuple(types.intp, 6), strided(dtype, 3, writable=True)
     return compile_variant(fused, variant, block, block, sums, *[types.intp] * 3, types.uint8[::1])

@@ -8,6 +8,7 @@ from dcgemm.backends.cpu.backend import CpuBackend
 from dcgemm.backends.cpu.fused import FusedBackend
 from dcgemm.backends.cpu.hemv import CpuHemv
 from dcgemm.backends.cpu.target import Target, host_target
+from dcgemm.backends.cpu.thin import CpuThin
 from dcgemm.backends.cpu.tile import standard_tile
 from dcgemm.backends.protocol import Backend
 from dcgemm.backends.provider import Provider, Request
@@ -32,4 +33,18 @@ def _offer(request: Request, target: Target) -> Backend[Any, Any] | None:
     return backend
 
 
+def _offer_thin(request: Request, target: Target) -> Backend[Any, Any] | None:
+    large = request.streamed
+    if (
+        not large
+        or not request.is_plain
+        or request.method == "3m"
+        or request.given[large.side] != request.dtype
+    ):
+        return None
+    count = request.shape[-1 - large.side]
+    return CpuThin.for_vectors(request.dtype, target, large.side, count, large.conjugate)
+
+
 CPU = Provider("cpu", "cpu", lambda _: host_target(), _offer)
+CPU_THIN = Provider("cpu thin", "cpu", lambda _: host_target(), _offer_thin)

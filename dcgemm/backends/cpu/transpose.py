@@ -145,7 +145,7 @@ def _type_turn_tile(_: Any, word_bytes: Any, operands: Any) -> Any:
     return types.void(word_bytes, operands), emit
 
 
-_copy_bytes, _prefetch = intrinsic(_type_copy_bytes), intrinsic(_type_prefetch)
+copy_bytes, _prefetch = intrinsic(_type_copy_bytes), intrinsic(_type_prefetch)
 _turn_tile = intrinsic(prefer_literal=True)(_type_turn_tile)
 
 
@@ -170,7 +170,7 @@ def transpose_kernel(word: int) -> Kernel:
                     for row in range(height):
                         for at in range(0, width * word, _LINE):
                             _prefetch(starts[row + _AHEAD] + left * word + at)
-                        _copy_bytes(gathered + row * _PITCH, starts[row] + left * word, width * word)
+                        copy_bytes(gathered + row * _PITCH, starts[row] + left * word, width * word)
                     for column in range(len(places)):
                         places[column] = matrix_to + _offset(left + column, columns, 1) + top * word
                     for column in range(0, width, tile_columns):

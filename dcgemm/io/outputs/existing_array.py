@@ -24,7 +24,7 @@ from dcgemm.io.storage.kinds import Icechunk, is_cached
 from dcgemm.io.storage.location import Location
 from dcgemm.io.zarr.internals import set_handle_attribute
 from dcgemm.io.zarr.keys import check_chunk_keys
-from dcgemm.io.zarr.metadata import Json, check_current, relocated, stored_attributes
+from dcgemm.io.zarr.metadata import Json, check_current, metadata_document, relocated, stored_attributes
 from dcgemm.io.zarr.units import UnitFormat
 
 

@@ -124,11 +124,14 @@ def cost(
         )
 
     reads = factor_reads(problem, kernel, tiling, len(resources.slots))
+    streamed = Transfer(0, 0, 0, 0) if kernel.streamed is None else reads.pop(kernel.streamed)
     pads, longest_pad = sum(reads[1:], reads[0]), max(read.task_seconds for read in reads)
     products = blocks * ceil_div(problem.depth, tiling.depth)
     if grains > steps:  # a cut inside a step makes two of it
         products += handovers * blocks // patches
-    load = _Load(pads, longest_pad, products, combines, results.tasks, patches, steps, overheads)
+    load = _Load(
+        pads, longest_pad, products, streamed.seconds, combines, results.tasks, patches, steps, overheads
+    )
     if isinstance(kernel, DeviceModel):
         work, step, ramp = _pace_on_device(problem, kernel, tiling, load, slots, workers)
     else:
@@ -140,7 +143,7 @@ def cost(
     # Workers finish within a grain of each other, unless there are too few grains to go round.
     tail = step * steps / grains * max(0.75, 1 - patches * grains / workers) if handovers else 0
 
-    read, steady = round(pads.nbytes + addend.nbytes), step * load.all_steps / workers
+    read, steady = round(pads.nbytes + streamed.nbytes + addend.nbytes), step * load.all_steps / workers
     counts = round(load.tasks), read, round(results.nbytes)
     arithmetic = 0 if isinstance(kernel, DeviceModel) else _product_seconds(problem, kernel, tiling)
     seconds = work, steady, tail, ramp, load.tasks * overheads.serial, arithmetic
@@ -154,6 +157,7 @@ class _Load:
     pads: Transfer
     longest_pad: float  # seconds
     products: int
+    streaming: float  # seconds for which they read
     combines: Transfer
     results: float  # those of the combines that write no partial sum
     patches: int
@@ -180,7 +184,8 @@ class _Pace(NamedTuple):
 def _pace_on_cores(
     problem: Problem, kernel: KernelModel, tiling: Tiling, load: _Load, slots: int, workers: float
 ) -> _Pace:
-    pads, combines, arithmetic = load.pads, load.combines, _product_seconds(problem, kernel, tiling)
+    pads, combines = load.pads, load.combines
+    arithmetic = _product_seconds(problem, kernel, tiling) + load.streaming
     hop, overhead = load.overheads.hop, load.overheads.task + (slots - 1) * load.overheads.contention
     work, product = arithmetic + pads.seconds + combines.seconds, arithmetic / load.products
     reading = pads.task_seconds * pads.tasks / load.all_steps / tiling.readers
@@ -253,7 +258,19 @@ def _product_seconds(problem: Problem, kernel: KernelModel, tiling: Tiling) -> f
     down, across = map(pieces, *cuts, tiling.block[-2:])
     fetched = (m * across + n * down) * problem.depth * kernel.packed_itemsize
     fetched += 2 * m * n * ceil_div(problem.depth, tiling.depth) * kernel.itemsize
+    if kernel.streamed is not None:  # each piece comes from the cache, but goes through its part of the sum
+        padding, depth = _piece(problem.operand(kernel.streamed), tiling.depth, kernel.tile[kernel.streamed])
+        m = math.ceil(m * padding)
+        fetched = 2 * m * n * ceil_div(problem.depth, depth) * kernel.itemsize
     arithmetic = problem.step_flops * m * n * problem.depth / kernel.flop_rate
     summing = m * n * ceil_div(problem.depth, tiling.depth) * kernel.sum_seconds
     share = problem.structure.arithmetic_share(max(kernel.tile), n)
     return batch * share * (arithmetic + summing + fetched / _STREAM_RATE)
+
+
+def _piece(layout: Layout, depth: int, tile: int) -> tuple[float, int]:
+    """Give the factor by which a tile pads the rows of a streamed piece, and the piece's depth."""
+    rows, steps = map(min, layout.unit[-2:], (layout.shape[-2], depth))
+    if layout.exact:
+        return 1, depth if layout.resident else steps
+    return ceil_div(rows, tile) * tile / rows, steps

@@ -74,7 +74,11 @@ def footprint(
         window += sums if one_step else min(sums, (at_once + tiling.writers) * block)
     running = 0 if one_step else min(sums, at_once * block)
     running += at_once * kernel.working_bytes(tuple(map(min, tiling.block, patch)), tiling.depth)
-    reader = max(problem.a.scratch, problem.b.scratch) + kernel.scratch
+    reader = (
+        max(problem.operand(side).scratch for side in Side if side is not kernel.streamed) + kernel.scratch
+    )
+    if kernel.streamed is not None:
+        scratch += at_once * (problem.operand(kernel.streamed).scratch + kernel.scratch)
     tasks = 3 * chains(tiling) * min(share_steps * finishing.strips, MOST_STEPS)
     records = 0 if resources.remote else tasks * _TASK_RECORD
     scratch += tiling.readers * reader + records

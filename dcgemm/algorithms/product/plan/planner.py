@@ -80,9 +80,11 @@ class ProductPlan(Plan):
     def needs(self) -> Needs:
         """What its stage takes of each worker."""
         space, contexts = self.backend.space, {"pad": self.tiling.readers, "combine": self.tiling.writers}
+        if space or self.kernel.streamed is not None:
+            contexts["product"] = PRODUCTS_QUEUED if space else max(self.resources.slots)
         return Needs(
             self.memory,
-            contexts | ({"product": PRODUCTS_QUEUED} if space else {}),
+            contexts,
             in_hand=2 * STEPS_IN_FLIGHT,
             products=STEPS_IN_FLIGHT * self.chains,
             # Dask asks for no more threads than tasks.

@@ -52,6 +52,8 @@ class Search:
         columns = self.ladders[self.axes - 1]
         strips = (width for width in problem.epilogue.strip_widths(problem, out) if width < columns[0])
         columns[:] = sorted({problem.structure.columns(0, width) for width in (*strips, *columns)})
+        if kernel.streamed is not None:  # another patch beside it would read the same again
+            self.ladders[self.axes - 1 - kernel.streamed] = [problem.shape[-1 - kernel.streamed]]
         self.scores: dict[Point, float] = {}
         self._trials = 0.0
 
@@ -117,8 +119,9 @@ class Search:
         """Patches of falling size, with a short K streaming past, or with all of K and one operand kept."""
         *batch, m, n = self.problem.shape
         slots, depth = max(self.resources.slots), max(self.problem.depth, 1)
-        sample = (*self.kernel.tile[:1], 256)
-        packed = self.kernel.packed_bytes(Side.A, sample) // math.prod(sample)  # bytes per element
+        padded = Side(self.kernel.streamed is Side.A)
+        sample = self.kernel.tile[padded], 256
+        packed = self.kernel.packed_bytes(padded, sample) // math.prod(sample)  # bytes per element
         for shrink in (4**power for power in itertools.count()):
             area = max(1, math.prod(self.problem.shape) // shrink)
             side = math.isqrt(area)
@@ -155,7 +158,7 @@ class Search:
             list.__getitem__, self.ladders, point
         )
         patch[-1] = self.problem.structure.columns(*patch[-2:])
-        pad, block = subdivide(self.problem, self.kernel.tile, tuple(patch), blocks, Side(aligned))
+        pad, block = subdivide(self.problem, self.kernel, tuple(patch), blocks, Side(aligned))
         splits = max(1, min(splits, ceil_div(self.problem.depth, depth)))
         grain = step = depth * splits
         if not self.problem.epilogue.cuts_depth:

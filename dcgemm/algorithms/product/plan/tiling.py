@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dcgemm.algorithms.product.problem import Problem
-from dcgemm.backends.model import Side
+from dcgemm.backends.model import KernelModel, Side
 from dcgemm.core.region import Region, Shape, ceil_div, cell_of, cells, round_up, whole
 
 
@@ -90,7 +90,9 @@ def padded(length: int, *extents: int) -> int:
     return full * padded(extents[0], *extents[1:]) + padded(rest, *extents[1:])
 
 
-def subdivide(problem: Problem, tile: Shape, patch: Shape, blocks: int, aligned: Side) -> tuple[Shape, Shape]:
+def subdivide(
+    problem: Problem, kernel: KernelModel, patch: Shape, blocks: int, aligned: Side
+) -> tuple[Shape, Shape]:
     """The pad and block that cut a patch into about `blocks` blocks.
 
     Batches are shared out first, since that repeats nothing. Along them, pads follow the chunks of `aligned`.
@@ -100,9 +102,13 @@ def subdivide(problem: Problem, tile: Shape, patch: Shape, blocks: int, aligned:
     for extent in batch:
         parts.append(min(extent, blocks))
         blocks = ceil_div(blocks, parts[-1])
-    tile = problem.structure.granule(tile)
+    tile = problem.structure.granule(kernel.tile)
     down = max(1, min(round(math.sqrt(blocks * m / n)), blocks, ceil_div(m, tile[0])))
-    parts += [down, problem.structure.columns(down, ceil_div(blocks, down))]
+    if kernel.streamed is None:
+        parts += [down, problem.structure.columns(down, ceil_div(blocks, down))]
+    else:
+        parts += [blocks if side is kernel.streamed else 1 for side in Side]
+        aligned = kernel.streamed
 
     pad, block = [], []
     for axis, (extent, count, granule) in enumerate(
@@ -113,4 +119,4 @@ def subdivide(problem: Problem, tile: Shape, patch: Shape, blocks: int, aligned:
         wanted = ceil_div(extent, count)
         pad.append(min(round_up(wanted, unit if unit > 1 else granule), extent))
         block.append(round_up(ceil_div(pad[-1], max(1, round(pad[-1] / wanted))), granule))
-    return tuple(pad), tuple(block)
+    return tuple(pad), tuple(block if kernel.streamed is None else pad)  # then a block is what is read

@@ -84,7 +84,7 @@ def _operand_reads(
     reads, packs = problem.structure.passes(repeats * min(in_a_row, workers), across, workers, one_step)
     read = _one_pass(layout, cuts)
     handled = kernel.sent_itemsize if isinstance(kernel, DeviceModel) else kernel.packed_itemsize
-    packing = math.prod(layout.shape) * handled / kernel.pack_rate
+    packing = math.prod(layout.shape) * handled / kernel.pack_rate * (side is not kernel.streamed)
     return Transfer(
         reads * read.tasks, reads * read.nbytes, reads * read.seconds + packs * packing, reads * read.waiting
     )
