@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dcgemm.backends.cpu.fortran import call_each
+from dcgemm.backends.cpu.transpose import copy_into
 from dcgemm.core.arrays import Array, DType
 from dcgemm.core.region import Shape
 from dcgemm.errors import RunError
@@ -15,6 +16,23 @@ from dcgemm.errors import RunError
 
 class FactorError(RunError, np.linalg.LinAlgError):
     """A matrix is singular, or is not positive definite."""
+
+
+def qr(tall: Array) -> Array:
+    """Factor each matrix as Q·R, and give Q with R beneath it."""
+    *batch, rows, width = tall.shape
+    both = np.empty((*batch, rows + width, width), tall.dtype)
+    # LAPACK's matrices lie by columns. Its work space is that of blocks of 32 of them.
+    copy_into(columns := np.empty((*batch, width, rows), tall.dtype), tall.mT)
+    factors, work = np.empty((*batch, 1, width), tall.dtype), np.empty((1, 32 * width), tall.dtype)
+    common = columns, rows, factors, work, work.size, 0
+    call_each("lapack.geqrf", tall.dtype, rows, width, *common)
+    both[..., rows:, :] = np.triu(columns[..., :width].mT)
+    call_each(
+        "lapack.ungqr" if tall.dtype.kind == "c" else "lapack.orgqr", tall.dtype, rows, width, width, *common
+    )
+    copy_into(both[..., :rows, :], columns.mT)
+    return both
 
 
 @dataclass(frozen=True)

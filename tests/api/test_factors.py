@@ -81,6 +81,13 @@ def test_leading_modes_agree_with_lapack(tmp_path, monkeypatch, shape, dtype):
     assert found.report.residual == pytest.approx(np.linalg.norm(s[6:]) / np.linalg.norm(s), rel=0.01)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_values_far_below_the_largest_are_found_at_any_scale(scale):
+    x = with_spectrum(300, 200, scale * 0.4 ** np.arange(40), "f4")
+    s = np.linalg.svd(x.astype(float), compute_uv=False)
+    np.testing.assert_allclose(dcgemm.svd(x, 12).s, s[:12], rtol=2e-6, atol=2e-8 * s[0])
+
+
 @pytest.fixture
 def ocean():
     values = with_spectrum(60, 63, 10 * 0.5 ** np.arange(20), "f8").reshape(60, 7, 9) + 280

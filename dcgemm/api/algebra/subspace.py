@@ -10,18 +10,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
+from dcgemm.algorithms.lapack import qr
 from dcgemm.api.algebra.blocks import from_blocks, in_blocks, swapped
 from dcgemm.api.algebra.contraction import Term, unmerged
 from dcgemm.api.arguments.dtypes import result_dtype
 from dcgemm.api.call import Step
 from dcgemm.api.gemm import gemm
-from dcgemm.api.herk import herk
 from dcgemm.api.program import Steps, labelled
 from dcgemm.api.result import Result
 from dcgemm.api.views import arithmetic
 from dcgemm.api.views.generated import generated
+from dcgemm.api.views.joining import concatenate
 from dcgemm.api.views.steps import axis_of
 from dcgemm.api.views.view import View, constant
 from dcgemm.core.arrays import Array, DType
@@ -31,7 +31,7 @@ from dcgemm.io.labels import AxisLabel, Labels, matched
 from dcgemm.io.operand import Operand
 
 _OVERSAMPLING, _PROBES = 10, 10
-_BLOCK = 1 << 16  # elements of a tall matrix that one QR takes
+_BLOCK, _BYTES = 1 << 19, 512  # the elements of a tall matrix that one QR takes, and the budget for each
 _MODE = AxisLabel("mode")
 
 
@@ -65,21 +65,26 @@ class Subspace:
         width = min(self.k + max(_OVERSAMPLING, self.k // 2), *x.shape)
 
         a, means, sketch = self._first_pass(steps, x, factors, width, dtype)
-        v, _ = _orthonormalised(steps, "v0", sketch[:, :width])
-        for number in range(self.iterations + 1):
-            weighted = v if weights is None else v.scale(factors)
-            y = steps.view(gemm(a, weighted, steps.work(f"y{number}"), dtype=dtype))
-            q, triangle = _orthonormalised(steps, f"q{number}", y)
-            if number < self.iterations:
-                z = steps.view(gemm(a, q, steps.work(f"z{number}"), op_a="C", dtype=dtype))
-                v, _ = _orthonormalised(
-                    steps, f"v{number + 1}", z if weights is None else z.scale(factors.conj())
-                )
+        v, triangle = _orthonormalised(steps, "start", sketch)
+        scale = _unit_scale(_read(steps, triangle), dtype)
 
-        left, s, right = np.linalg.svd(_read(steps, triangle).astype(np.result_type(dtype, float)))
-        modes = steps.view(gemm(v, right[: self.k].conj().T, steps.work("modes"), dtype=dtype))
+        def image(name: str, alpha: float) -> View:
+            weighted = v[:, :width] if weights is None else v[:, :width].scale(factors)
+            return steps.view(gemm(a, weighted, steps.work(name), alpha=alpha, dtype=dtype))
+
+        for number in range(self.iterations):
+            # A·V needs no QR of its own: the columns of V are in order, so none swamps another.
+            y = image(f"image{number}", scale)
+            z = steps.view(gemm(a, y, steps.work(f"back{number}"), op_a="C", dtype=dtype))
+            both = [z if weights is None else z.scale(factors.conj()), sketch[:, width:]]
+            v, triangle = _orthonormalised(steps, f"basis{number}", concatenate(both, 1))
+        outside = _read(steps, triangle[width:, width:])  # what the subspace leaves of the probes
+        q, triangle = _orthonormalised(steps, "range", image("image", 1))
+
+        left, s, right = np.linalg.svd(_read(steps, triangle))
+        modes = steps.view(gemm(v[:, :width], right[: self.k].conj().T, steps.work("vectors"), dtype=dtype))
         phases = _phases(steps, modes)
-        _keep_variance(steps, v, sketch[:, width:], s, self.k)
+        _keep_variance(steps, outside, s, self.k)
         units, labels = (
             given.units + (weights.units if weights else ()),
             (_MODE, *(given.labels[at] for at in others)),
@@ -107,7 +112,9 @@ class Subspace:
             partial(_noise, self.seed, count), (rows, count + 1), np.finfo(dtype).dtype, key=self.seed
         )
         raw = steps.view(gemm(x, start, steps.work("sketch"), op_a="C", dtype=dtype))
-        totals = steps.view(gemm(constant(np.True_, (rows,)), start, steps.work("totals"), dtype=dtype))
+        totals = constant(np.False_, (count + 1,))
+        if self.center:
+            totals = steps.view(gemm(constant(np.True_, (rows,)), start, steps.work("totals"), dtype=dtype))
         operands = {raw: 1, totals: 1, factors.conj(): 1}
         shape, function = (x.shape[1], count + 1), partial(_cleaned, rows, self.center)
         cleaned = steps.view(steps.map(function, operands, steps.work("cleaned"), shape, dtype))
@@ -128,8 +135,14 @@ def _named(steps: Steps, name: str, labels: Labels, units: Units = ()) -> Any:
 
 
 def _read(steps: Steps, small: View) -> Array:
-    """Read a small array. While the job is planned, any values will do."""
-    return np.ones(small.shape, small.dtype) if steps.job.planning else np.asarray(small)
+    """Read a small array, in double precision. While the job is planned, any values will do."""
+    values = np.ones(small.shape, small.dtype) if steps.job.planning else np.asarray(small)
+    return values.astype(np.result_type(small.dtype, float))
+
+
+def _unit_scale(triangle: Array, dtype: DType) -> float:
+    """Give a power of two near 1/‖A‖. Without it, Aᴴ·A·V could pass the range of single precision."""
+    return math.ldexp(1, -max(math.frexp(abs(triangle).max())[1], np.finfo(dtype).minexp))
 
 
 def _column_weights(steps: Steps, x: Operand, weights: Operand, axis: int) -> View:
@@ -153,12 +166,16 @@ def _column_weights(steps: Steps, x: Operand, weights: Operand, axis: int) -> Vi
 
 def _noise(seed: int, count: int, row: Array, column: Array) -> Array:
     """Give uniform noise of variance 1, and then a column of ones. Each is SplitMix64 of its place."""
-    word = (row * count + column + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(
-        seed * 0xD1342543DE82EF95 % 2**64
-    )
+    word = np.add(row * count, column + 1).view(np.uint64)
+    word *= np.uint64(0x9E3779B97F4A7C15)
+    word += np.uint64(seed * 0xD1342543DE82EF95 % 2**64)
+    spare = np.empty_like(word)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        word = (word ^ word >> np.uint64(shift)) * np.uint64(factor)
-    return np.where(column == count, 1, word.view(np.int64) * (math.sqrt(3) / 2**63))
+        word ^= np.right_shift(word, np.uint64(shift), out=spare)
+        word *= np.uint64(factor)
+    noise = np.multiply(word.view(np.int64), math.sqrt(3) / 2**63, out=spare.view(float))
+    np.copyto(noise, 1, where=column == count)
+    return np.asarray(noise)
 
 
 @np.errstate(all="ignore")
@@ -188,34 +205,29 @@ def _masked(modes: Array, means: Array) -> Array:
     return np.where(np.isnan(means), np.nan, modes.conj())
 
 
-def _length(tall: View) -> int:
-    """Choose the rows of a block."""
-    return min(tall.shape[0], max(2 * tall.shape[1], _BLOCK // tall.shape[1]))
+def _length(steps: Steps, tall: View) -> int:
+    """Choose the rows of a block. They are in the steps' names, as a run may resume with another budget."""
+    rows, width = tall.shape
+    return max(width, min(rows, max(2 * width, min(_BLOCK, steps.budget // _BYTES) // width)))
 
 
 def _orthonormalised(steps: Steps, name: str, tall: View) -> tuple[View, View]:
     """Factor a tall matrix as Q·R, by the QR of its blocks and then that of their stacked triangles."""
-    (rows, width), blocks = tall.shape, in_blocks(tall, length := _length(tall))
+    (rows, width), blocks = tall.shape, in_blocks(tall, length := _length(steps, tall))
     shape = len(range(0, rows, length)), length + width, width
-    both = steps.view(steps.map(_qr, {blocks: 2}, steps.work(f"{name}-blocks"), shape, tall.dtype))
+    both = steps.view(steps.map(qr, {blocks: 2}, steps.work(f"{name}-by-{length}"), shape, tall.dtype))
     if shape[0] == 1:
-        return both[0, :length], both[0, length:]
-    inner, triangle = _orthonormalised(steps, f"{name}r", both[:, length:].merge((0, 1)))
-    q = steps.view(gemm(both[:, :length], inner.split(0, width), steps.work(name)))
+        return both[0, :rows], both[0, length:]
+    inner, triangle = _orthonormalised(steps, f"{name}-by-{length}", both[:, length:].merge((0, 1)))
+    q = steps.view(gemm(both[:, :length], inner.split(0, width), steps.work(f"{name}-from-{length}")))
     return steps.view(from_blocks(q, rows)), triangle
-
-
-def _qr(blocks: Array) -> Array:
-    return np.stack([np.concatenate(scipy.linalg.qr(x, mode="economic", check_finite=False)) for x in blocks])
 
 
 def _phases(steps: Steps, modes: View) -> Array:
     """Find the factors that make each column's largest element real and positive."""
-    blocks = in_blocks(modes, _length(modes))
-    shape = blocks.shape[0], modes.shape[1]
-    peaks = _largest(
-        _read(steps, steps.view(steps.map(_largest, {blocks: 2}, steps.work("peaks"), shape, modes.dtype)))
-    )
+    blocks = in_blocks(modes, length := _length(steps, modes))
+    shape, out = (blocks.shape[0], modes.shape[1]), steps.work(f"peaks-by-{length}")
+    peaks = _largest(_read(steps, steps.view(steps.map(_largest, {blocks: 2}, out, shape, modes.dtype))))
     return np.asarray(np.where(peaks == 0, 1, np.sign(peaks)).conj())
 
 
@@ -223,13 +235,9 @@ def _largest(x: Array) -> Array:
     return np.take_along_axis(x, abs(x).argmax(axis=-2, keepdims=True), -2)[..., 0, :]
 
 
-def _keep_variance(steps: Steps, v: View, probes: View, s: Array, k: int) -> None:
+def _keep_variance(steps: Steps, outside: Array, s: Array, k: int) -> None:
     """Estimate the sum of squares: what the subspace holds is known, and the probes measure the rest."""
-    inside = gemm(v, probes, steps.work("inside"), op_a="C")
-    outside = gemm(v, steps.view(inside), steps.work("outside"), c=probes, alpha=-1, beta=1)
-    wide = np.result_type(v.dtype, float)
-    squares = steps.view(herk(steps.view(outside), steps.work("squares"), op="C", dtype=wide))
-    rest = float(_read(steps, squares).trace().real) / _PROBES
+    rest = float(np.vdot(outside, outside).real) / _PROBES
     total = float(s @ s) + rest
     if not steps.job.planning:
         steps.job.attrs.update(

@@ -7,6 +7,8 @@ from dcgemm.backends.model import Side
 from dcgemm.core.chunks import CHUNK_BYTES_RANGE, choose_chunks, geometric, nested_chunks
 from dcgemm.core.region import Shape, ceil_div, round_up
 
+_FAR_LARGER = 256
+
 
 def ladder(length: int, chunk: int, granule: int) -> list[int]:
     """Rising multiples of `granule` that cut `length` evenly, on the edges of chunks where they can."""
@@ -21,6 +23,15 @@ def ladder(length: int, chunk: int, granule: int) -> list[int]:
         part = ceil_div(part, 2)
         rungs.add(round_up(part, granule))
     return sorted({min(rung, length) for rung in rungs})
+
+
+def shallow_depths(problem: Problem) -> list[int]:
+    """Steps along K that follow a large factor's chunks, and decode those of a far smaller one again."""
+    small, large = sorted((problem.a, problem.b), key=lambda x: math.prod(x.shape[:-1]))
+    if large.exact or math.prod(large.shape[:-1]) < _FAR_LARGER * math.prod(small.shape[:-1]):
+        return []
+    depths = (round_up(steps, large.unit[-1]) for steps in (32, 64, 128))
+    return [depth for depth in depths if depth < min(small.unit[-1], problem.depth)]
 
 
 def input_chunk(problem: Problem, axis: int) -> int:

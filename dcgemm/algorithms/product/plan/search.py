@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from dcgemm.algorithms.product.plan.cost import Cost, cost, share_steps, worker_rate
-from dcgemm.algorithms.product.plan.extents import input_chunk, ladder
+from dcgemm.algorithms.product.plan.extents import input_chunk, ladder, shallow_depths
 from dcgemm.algorithms.product.plan.memory import footprint
 from dcgemm.algorithms.product.plan.tiling import Tiling, subdivide
 from dcgemm.algorithms.product.plan.traffic import least_read
@@ -41,7 +41,7 @@ class Search:
         self._least_read = least_read(problem, resources.buffer_memory)
         self.ladders: list[list[int]] = [
             *(ladder(n, input_chunk(problem, axis), granules[axis]) for axis, n in enumerate(problem.shape)),
-            ladder(depth, self._depth_chunk, 1),
+            sorted({*ladder(depth, self._depth_chunk, 1), *shallow_depths(problem)}),
             list(geometric(2 * slots)) if problem.epilogue.cuts_depth else [1],
             list(geometric(32 * slots)),
             list(geometric(4 * slots)),
