@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 # Some machines set these for old builds of OpenBLAS. They halve its speed, and are read when NumPy loads.
@@ -93,6 +94,7 @@ def main() -> None:
         "gpu-3m": gpu_savings.three_products,
         "gpu-herk": gpu_savings.herk,
         "gpu-hemv": gpu_savings.hemv,
+        "gpu-cholesky": partial(algebra.cholesky, device="cuda"),
         "gpu-csr": sparse.on_gpu,
     }
     default, suites = [name for name in suites if name != "faults"], suites | on_a_gpu

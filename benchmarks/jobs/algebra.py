@@ -18,7 +18,7 @@ from benchmarks.harness import Bench, heading, noise, row
 from benchmarks.peers import store
 from dcgemm.core.region import cut
 
-_OPTIONS: dict[str, Any] = {"memory": "512MiB", "progress": False}
+_OPTIONS: dict[str, Any] = {"memory": "512MiB", "progress": False, "device": "cpu"}
 
 
 def _stored(
@@ -166,7 +166,7 @@ def svd(bench: Bench) -> None:
     )
 
 
-def cholesky(bench: Bench) -> None:
+def cholesky(bench: Bench, device: str = "cpu") -> None:
     side, out = 12288 // bench.shrink, str(bench.folder / "out")
     thin = noise((side, 256), "complex64")
     a = thin @ thin.conj().T + 8 * np.eye(side, dtype="f4")
@@ -188,7 +188,7 @@ def cholesky(bench: Bench) -> None:
     contenders = {
         "LAPACK in RAM": lambda: scipy.linalg.cholesky(a.T, check_finite=False).T,
         "dask.array": by_dask,
-        "dcgemm": lambda: dcgemm.cholesky(array, out, **_OPTIONS).array,
+        "dcgemm": lambda: dcgemm.cholesky(array, out, **_OPTIONS | {"device": device}).array,
     }
     seconds = bench.race(contenders, check)
     heading(f"{side}² complex64", "seconds", "dcgemm is faster by", "test ratio")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import xarray
 import zarr
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import dcgemm
 from tests import csr
@@ -280,3 +281,17 @@ def test_coordinates_reach_the_group_and_go_with_an_overwrite(out):
         with dcgemm.job(out, overwrite=True) as job:
             job.herk(labelled, "r")
         assert "".join(xarray.open_zarr(out)["antenna"].values) == names
+
+
+def test_a_map_shares_the_cores_among_its_calls_of_the_blas(out):
+    def most(*_):
+        return max(x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas")
+
+    def seen(x):
+        return np.full(x.shape, most())
+
+    with threadpool_limits(4, "blas"), dcgemm.job(out, threads=4) as job:
+        before = most()
+        alone = job.map(seen, np.zeros(1), "alone", core=0, shape=(1,), dtype=int)
+        shared = job.map(seen, np.zeros(8), "shared", core=0, shape=(8,), dtype=int, chunks=1)
+        assert (*alone.array[...], *shared.array[...], most()) == (before, *[1] * 8, before)

@@ -197,8 +197,7 @@ class _Panels:
     @property
     def width(self) -> int:
         """It is in the steps' names, since a run may be resumed with another budget."""
-        fitting = 1 << max(math.isqrt(self.steps.budget // _BYTES), 16).bit_length() - 1
-        return min(fitting, _WIDEST if self.side > 16 * _WIDEST or self.side <= _WIDEST else _WIDEST // 2)
+        return min(1 << max(math.isqrt(self.steps.budget // _BYTES), 16).bit_length() - 1, _WIDEST)
 
     @property
     def is_small(self) -> bool:
