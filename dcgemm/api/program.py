@@ -126,7 +126,7 @@ class _OwnJob(GroupJob):
             "arithmetic": parsed.dtype and str(parsed.dtype),
         }
         super().__init__(work, name, inputs, self._call_record, shared)
-        self._shown = self._place
+        self._shown, self._group.is_scratch = self._place, True
         self._only_planned = False  # the last step's operands, which so cannot be used to verify it
         self._last: Callable[[Options], Operation[Any]] | None = None
 

@@ -234,6 +234,16 @@ def test_a_large_factor_resumes_on_a_cluster(tmp_path, out):
     assert ratio(result.array[...] @ result.array[...].conj().T - a, a) < 30
 
 
+def test_the_work_of_another_operation_is_named_and_may_be_overwritten(tmp_path, out):
+    a = positive((300,), "c8")
+    with cut_off("/corner-128"):
+        dcgemm.cholesky(a, out, **SMALL)
+    with raises(FileExistsError, "another call's work: operation was 'cholesky'"):
+        dcgemm.cov(a, out)
+    np.testing.assert_allclose(dcgemm.cov(a, out, overwrite=True).array[...], np.cov(a), atol=1e-6)
+    assert not [*tmp_path.glob(".dcgemm-work*")]
+
+
 RADAR = """
 import pickle, sys, numpy, dcgemm
 pickle.load(open(sys.argv[1], "rb")).install()

@@ -82,4 +82,4 @@ def test_it_resumes_on_a_cluster(matrix, out):
         result = dcgemm.gemm(array, few, out, client=client, **options)
     assert_product(result.array[...], values, few)
     assert "streamed" in result.report.kernel
-    assert 0 < result.report.flops < result.plan.flops
+    assert 0 < result.report.bytes_read < values.nbytes

@@ -1,5 +1,6 @@
 """`memory=` bounds what a job adds to the resident memory of a warmed-up process."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import zarr
 
+from dcgemm.runtime.workers.pool import Pool
 from tests.oracle import assert_product, random, stored
 
 pytestmark = pytest.mark.skipif(
@@ -93,3 +95,13 @@ def test_memory_does_not_grow_with_k(tmp_path, k):
     a = np.tile(random((256, 1 << 13)), k >> 13)
     stored(tmp_path / "a.zarr", a, chunks=(256, 1024), compressors=None)
     assert_within_budget(tmp_path, "'a.zarr', 'a.zarr', 'out.zarr', op_b='T'", a, a.T, 32 * MiB)
+
+
+def test_a_pool_takes_back_a_buffer_that_only_a_cycle_holds():
+    pool, byte = Pool(1 << 20), np.dtype(np.uint8)
+    cycle = [pool.allocate((pool.limit,), byte)]
+    cycle.append(cycle)
+    gc.collect()  # which makes it old, so that no collection comes by itself
+    del cycle
+    pool.allocate((pool.limit,), byte)
+    assert pool.held == pool.limit

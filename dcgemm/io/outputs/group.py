@@ -54,6 +54,7 @@ class GroupOutput:
     def __init__(self, location: Location, name: str, options: Options) -> None:
         self.location, self.overwrite = location, options.overwrite
         self.attributes = dict(options.attrs or {})
+        self.is_scratch = False  # its place follows from an output's, so any operation may have begun it
         self.steps: dict[str, bool | int] = {}  # each is True once it is whole
         self.visited: set[str] = set()  # by this run
         self.declared = self.stale = self.finished = self._begun = False
@@ -170,7 +171,9 @@ class GroupOutput:
             if not (location.folder and location.folder.is_file()):
                 document = read_document(location, "zarr.json")
                 record = job_record(document)
-                if record.get("format") == GROUP_FORMAT and record.get("workflow") == name:
+                if record.get("format") == GROUP_FORMAT and (
+                    self.is_scratch or record.get("workflow") == name
+                ):
                     return document
                 if all(key == RUN_FOLDER or _TORN_METADATA.fullmatch(key) for key in location.list_names()):
                     return {}

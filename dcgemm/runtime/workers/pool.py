@@ -1,6 +1,7 @@
 """A job's large buffers on one worker."""
 
 import contextlib
+import gc
 import math
 import mmap
 import threading
@@ -14,7 +15,7 @@ from dcgemm.core.arrays import Allocate, Array, DType
 from dcgemm.core.region import Shape
 
 _SMALL = 64 << 10
-_PATIENCE = 5.0  # seconds
+_USUAL_WAIT, _PATIENCE = 0.25, 5.0  # seconds
 
 
 def mapped(shape: Shape, dtype: DType) -> Array:
@@ -66,8 +67,7 @@ class Pool:
         if nbytes < _SMALL and isinstance(self._space, _HostSpace):
             return np.empty(shape, dtype)
         with self._changed:
-            # Passing the limit is better than hanging, if the scheduler has fallen silent.
-            self._changed.wait_for(lambda: self._closed or self._make_room(nbytes), _PATIENCE)
+            self._wait_for_room(nbytes)
             reserved = next((idle for idle in reversed(self._idle) if idle.nbytes == nbytes), None)
             if reserved is None:
                 self.held += nbytes
@@ -97,6 +97,17 @@ class Pool:
             with self._changed:
                 self.held -= nbytes
             raise
+
+    def _wait_for_room(self, nbytes: int) -> None:
+        """Passing the limit in the end is better than hanging, if the scheduler has fallen silent."""
+
+        def has_room() -> bool:
+            return self._closed or self._make_room(nbytes)
+
+        if not self._changed.wait_for(has_room, _USUAL_WAIT):
+            # Numba's compiler leaves frames in cycles, and with them whatever their callers held.
+            gc.collect()
+            self._changed.wait_for(has_room, _PATIENCE)
 
     def _make_room(self, nbytes: int) -> bool:
         if any(idle.nbytes == nbytes for idle in self._idle):
