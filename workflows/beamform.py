@@ -307,7 +307,8 @@ def _mvdr(
     vectors = vectors * used[..., None, :]
     solved = vectors @ inverse.mT
     response = np.vecdot(vectors, solved).real[..., None]
-    return np.asarray(solved * (1 / np.where(response > 0, response, np.nan)))
+    solved.view(float)[...] *= 1 / np.where(response > 0, response, np.nan)
+    return np.asarray(solved)
 
 
 def _review(workflow: Workflow, azimuth: Array, elevation: Array, mvdr: bool) -> None:

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -91,6 +92,11 @@ class Merged(SourceView):
         return self.source.layout.shape[self.axis + 1]
 
     @functools.cached_property
+    def _least_piece(self) -> int:
+        """Many cores queue for the GIL behind small pieces, so large chunks are worth a larger buffer."""
+        return min(max(math.prod(self.source.layout.unit) // 4, _LEAST_PIECE), 8 * _LEAST_PIECE)
+
+    @functools.cached_property
     def layout(self) -> Layout:
         stored, axis, length = self.source.layout, self.axis, self._length
         rows, columns = (min(stored.unit[at], max(stored.shape[at], 1)) for at in (axis, axis + 1))
@@ -100,7 +106,9 @@ class Merged(SourceView):
         merged = stored.with_axis(axis + 1).with_axis(axis, (stored.shape[axis] * length, unit, skewed))
         shown = rows * columns / (stored.unit[axis] * stored.unit[axis + 1])
         ratio = stored.stored_ratio / (1 if stored.exact else shown)
-        return replace(merged, stored_ratio=ratio, scratch=stored.scratch + _LEAST_PIECE * stored.itemsize)
+        return replace(
+            merged, stored_ratio=ratio, scratch=stored.scratch + self._least_piece * stored.itemsize
+        )
 
     def reads(self, region: Region) -> Iterator[tuple[Source, Region]]:
         for box, _ in groups_in(region[self.axis], self._length):
@@ -112,7 +120,7 @@ class Merged(SourceView):
             for part, values in source.read(box, context):
                 (rows, columns), (outer, inner) = part[axis : axis + 2], values.strides[axis : axis + 2]
                 in_one_run = outer == inner * length or length == 1
-                small = max(_LEAST_PIECE * len(rows) // max(values.size, 1), 1)
+                small = max(self._least_piece * len(rows) // max(values.size, 1), 1)
                 together = 1 if len(columns) < length else len(rows) if in_one_run else small
                 for at in range(0, len(rows), together):
                     run = values[(*[slice(None)] * axis, slice(at, at + together))]

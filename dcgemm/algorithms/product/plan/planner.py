@@ -23,7 +23,7 @@ from dcgemm.backends.model import DeviceModel, KernelModel, Side
 from dcgemm.backends.protocol import Backend
 from dcgemm.backends.registry import Requirement
 from dcgemm.core.layout import Layout
-from dcgemm.core.region import Region, Shape
+from dcgemm.core.region import Region, Shape, ceil_div
 from dcgemm.core.resources import Resources
 from dcgemm.errors import InputValueError, OverBudgetError
 from dcgemm.runtime.memory import NOTHING_FITS, Footprint, largest_need
@@ -225,8 +225,13 @@ def plan_product(
     `out` gives the output's layout if these chunks are proposed for it.
     """
 
+    padded = problem
+    if (side := backend.model.streamed) is not None:
+        # Chunks are kept small enough for their pads. With none, they need only be enough to share out.
+        padded = replace(problem, depth=ceil_div(min(problem.operand(side).unit[-1], problem.depth), 8))
+
     def planned(room: int, large: bool) -> ProductPlan:
-        chunks = problem.epilogue.chunks(problem, room, large)
+        chunks = problem.epilogue.chunks(padded, room, large)
         return _plan(problem, problem.epilogue.product_layout(out(chunks)), chunks, backend, resources, held)
 
     try:

@@ -122,6 +122,9 @@ class Search:
         padded = Side(self.kernel.streamed is Side.A)
         sample = self.kernel.tile[padded], 256
         packed = self.kernel.packed_bytes(padded, sample) // math.prod(sample)  # bytes per element
+        if self.kernel.streamed is not None:  # a small result, so the slots may share out K alone
+            for steps in 1, 4, 16:
+                yield self._nearest(*batch, m, n, depth // (steps * slots), slots, 1, slots, 1, Side.A, 0)
         for shrink in (4**power for power in itertools.count()):
             area = max(1, math.prod(self.problem.shape) // shrink)
             side = math.isqrt(area)
