@@ -218,12 +218,17 @@ class Blockwise(Operation[BlockwisePlan]):
         finished = sum(not left(task) for task in every()) if kept else 0
         executor.emit(Resumed(finished / (plan.blocks or 1), 0, dict.fromkeys(kept, (range(1),))))
         store = partial(_store, self.mapped, self.contents.dtype, run.sink, plan)
-        executor.map(
-            MapTasks(
-                "map", store, filter(None, map(left, every())), [*self.mapped.sources, run.sink], plan.scratch
-            ),
-            PlannedWork(plan.at_once, share=lambda item: Share.of((*item[0], *core))),
-        )
+        with blas_threads(plan.threads):
+            executor.map(
+                MapTasks(
+                    "map",
+                    store,
+                    filter(None, map(left, every())),
+                    [*self.mapped.sources, run.sink],
+                    plan.scratch,
+                ),
+                PlannedWork(plan.at_once, share=lambda item: Share.of((*item[0], *core))),
+            )
 
 
 def _store(
@@ -235,23 +240,22 @@ def _store(
     context: IOContext,
 ) -> None:
     (task, done), core = item, plan.shape[len(plan.task) :]
-    with blas_threads(plan.threads):
-        for gathered in cells(task, plan.gathered):
-            boxes = [box for box in cells(gathered, plan.unit) if box not in done]
-            arrays = mapped.read(gathered, context) if boxes else []
-            for box in boxes:
-                region, result = (*box, *whole(core)), None
-                for piece in cells(box, plan.piece):
-                    context.check_cancelled()
-                    values = _checked(mapped.apply(_own(arrays, piece, gathered)), piece, core, dtype)
-                    if piece == box:
-                        result = values
-                    else:
-                        result = context.buffer("result", shape_of(region), dtype)
-                        result[index(within(piece, box))] = values
-                assert result is not None
-                for unit, target in sink.filling(region, None, context):
-                    copy_into(target, result[index(within(unit, region))])
+    for gathered in cells(task, plan.gathered):
+        boxes = [box for box in cells(gathered, plan.unit) if box not in done]
+        arrays = mapped.read(gathered, context) if boxes else []
+        for box in boxes:
+            region, result = (*box, *whole(core)), None
+            for piece in cells(box, plan.piece):
+                context.check_cancelled()
+                values = _checked(mapped.apply(_own(arrays, piece, gathered)), piece, core, dtype)
+                if piece == box:
+                    result = values
+                else:
+                    result = context.buffer("result", shape_of(region), dtype)
+                    result[index(within(piece, box))] = values
+            assert result is not None
+            for unit, target in sink.filling(region, None, context):
+                copy_into(target, result[index(within(unit, region))])
 
 
 def _own(arrays: Sequence[Array], piece: Region, gathered: Region) -> list[Array]:

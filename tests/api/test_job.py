@@ -284,14 +284,16 @@ def test_coordinates_reach_the_group_and_go_with_an_overwrite(out):
 
 
 def test_a_map_shares_the_cores_among_its_calls_of_the_blas(out):
-    def most(*_):
-        return max(x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas")
+    def threads():
+        return sum(x["num_threads"] for x in threadpool_info() if x["internal_api"] == "openblas")
 
     def seen(x):
-        return np.full(x.shape, most())
+        return np.full(x.shape, threads())
 
-    with threadpool_limits(4, "blas"), dcgemm.job(out, threads=4) as job:
-        before = most()
-        alone = job.map(seen, np.zeros(1), "alone", core=0, shape=(1,), dtype=int)
-        shared = job.map(seen, np.zeros(8), "shared", core=0, shape=(8,), dtype=int, chunks=1)
-        assert (*alone.array[...], *shared.array[...], most()) == (before, *[1] * 8, before)
+    if not (before := threads()):
+        pytest.skip("other libraries keep a number for each thread")
+    with threadpool_limits(1, "blas"):
+        least = threads()
+    with dcgemm.job(out, threads=4) as job:
+        shared = job.map(seen, np.zeros(64), "shared", core=0, shape=(64,), dtype=int, chunks=1)
+    assert (*shared.array[...], threads()) == (*[least] * 64, before)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+import scipy.linalg  # noqa: F401  # so that its BLAS is loaded when a map limits the threads
 from llvmlite import ir
 from numba import types
 from numba.extending import get_cython_function_address, intrinsic

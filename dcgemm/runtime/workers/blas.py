@@ -12,31 +12,25 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_lock, _limits = threading.Lock(), contextlib.ExitStack()
-_tasks = 0
+_limited = threading.Lock()
 
 
 @contextlib.contextmanager
 def blas_threads(most: int) -> Iterator[None]:
-    """Lower the number of threads for the whole process, until the last task that asked has ended."""
-    global _tasks
-    with _lock:
-        _tasks += 1
-    try:
-        with _lock:
-            for library in _libraries(len(sys.modules)):
-                if (threads := library.num_threads or 0) > most:
-                    library.set_num_threads(most)
-                    _limits.callback(library.set_num_threads, threads)
+    """Lower the number of threads in this process. Dask starts its worker processes with one.
+
+    While one job has lowered it, others leave it alone: they would restore that job's number.
+    """
+    with contextlib.ExitStack() as stack:
+        if _limited.acquire(blocking=False):
+            stack.callback(_limited.release)
+            libraries = _libraries(len(sys.modules))
+            fewest = min([most, *(info["num_threads"] or most for info in libraries.info())])
+            stack.enter_context(libraries.limit(limits=fewest))
         yield
-    finally:
-        with _lock:
-            _tasks -= 1
-            if not _tasks:
-                _limits.close()
 
 
 @functools.lru_cache(1)
-def _libraries(modules: int) -> list[Any]:
+def _libraries(modules: int) -> Any:
     """The search takes milliseconds, so it is repeated only after an import."""
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    return ThreadpoolController().select(user_api="blas")
