@@ -74,7 +74,7 @@ def find_limit(totals: Counter[str]) -> Limit | None:
     moving = min(1 - computing, totals["moving"] / totals["clock"])
     idle = 1 - computing - moving
 
-    multiplying = totals["product"] if totals["computing"] else 0
+    multiplying = totals["product"] - totals["streaming"] if totals["computing"] else 0
     carrying = sum(totals[stream] for stream in streams(totals)) - multiplying
     carrying_wall = _wall(totals) - totals["computing"]
 

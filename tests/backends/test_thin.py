@@ -83,3 +83,22 @@ def test_it_resumes_on_a_cluster(matrix, out):
     assert_product(result.array[...], values, few)
     assert "streamed" in result.report.kernel
     assert 0 < result.report.bytes_read < values.nbytes
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_batches_addends_and_absent_chunks(tmp_path, out, seed):
+    rng = np.random.default_rng(seed)
+    batch, rows, depth, count = (
+        int(rng.integers(*span)) for span in ((2, 4), (900, 1100), (1200, 1500), (1, 9))
+    )
+    large, few = (
+        random((batch, rows, depth), seed=seed),
+        random((batch if seed % 2 else 1, depth, count), seed=7),
+    )
+    c, chunks = random((batch, rows, count), seed=8), (1 + seed % 2, *map(int, rng.integers(200, 500, 2)))
+    large[: chunks[0], : chunks[1], : chunks[2]] = 0
+    array = stored(tmp_path / "a", large, chunks=chunks, compressors=None)
+    given = {"c": c, "alpha": 2j, "beta": -1}
+    result = dcgemm.gemm(array, few, out, threads=1 + seed, device="cpu", missing="fill", **given)
+    assert_product(result.array[...], large, few, **given)
+    assert ("streamed" in result.report.kernel, result.report.absent_chunks) == (True, 1)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import time
@@ -83,6 +84,22 @@ def test_a_heavy_codec(tmp_path, report):
         text.startswith("With no codec it would run")
         for text in dcgemm.gemm(a, a[:, :1], dry_run=True).plan.advice()
     )
+
+
+def test_a_streamed_product_tells_its_reading_from_its_arithmetic(tmp_path, report):
+    shares = []
+    for name, codec in ("plain", None), ("heavy", {"id": "zlib"}):
+        a = stored(
+            tmp_path / name, random((2048, 2048), "f4"), chunks=(512, 2048), zarr_format=2, compressors=codec
+        )
+        for _ in range(2):  # the first may compile
+            dcgemm.gemm(a, random((2048, 64), "f4"), report=report, threads=1, device="cpu")
+        found = re.search(r"take (\d+)% of the work", sentence(reported(report)))
+        shares.append(int(found[1]) if found else 0)
+    assert (
+        "streamed" in dcgemm.gemm(tmp_path / "plain", random((2048, 64), "f4"), dry_run=True).plan.kernel_name
+    )
+    assert shares[0] < shares[1] < 100
 
 
 def test_the_planner_says_what_more_memory_and_other_chunks_would_give(tmp_path):

@@ -1,6 +1,7 @@
 """A product as an operation states it: checked, with its operands open."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ from dcgemm.io.operand import Operand
 from dcgemm.io.views.base import stored_region
 
 _MOST_VECTORS, _LEAST_ROWS = 64, 256  # of a thin product: with more vectors, packing is a small part of it
+_LEAST_BYTES = 16 << 20  # of its large factor: less would not repay compiling another kernel
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ class Product:
         layout, count = source.layout, self.shape[-1 - side]
         at_hand = not layout.latency and not (remote and layout.resident)  # so that no slot waits for it
         is_thin = 0 < count <= _MOST_VECTORS and layout.shape[-2] >= _LEAST_ROWS
+        is_thin &= math.prod(layout.shape) * layout.itemsize >= _LEAST_BYTES
         return (
             Streamed(side, conjugate)
             if at_hand and is_thin and layout.shape[:-2] == self.shape[:-2]

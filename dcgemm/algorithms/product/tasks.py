@@ -15,6 +15,7 @@ from dcgemm.errors import WorkerUnavailableError
 from dcgemm.io.context import IOContext
 from dcgemm.io.sink import Partial
 from dcgemm.runtime.stage import Receipt
+from dcgemm.runtime.workers.meter import multiplied
 from dcgemm.runtime.workers.workspace import Workspace
 
 Pad = tuple[PackedBuffer, ...]
@@ -69,7 +70,7 @@ def streamed_product(
     """Compute total + A·B for one block, while reading a (*batch, M or N, K) region of one factor."""
     backend = cast(Streamer[Any, Buffer], workspace.spec.backend)
     with workspace.moving("product") as context, np.errstate(all="ignore"):
-        pieces = _pieces(workspace.spec.factors[side], region, context)
+        pieces = multiplied(_pieces(workspace.spec.factors[side], region, context), context.counts)
         return backend.stream(shape_of(region), pieces, other[0].part(part), total, workspace.pool.allocate)
 
 

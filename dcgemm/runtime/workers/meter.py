@@ -11,6 +11,7 @@ from functools import cache, partial
 
 import psutil
 
+from dcgemm.core.arrays import Piece
 from dcgemm.io.storage.retry import retries
 
 _MEMORY_INTERVAL = 20_000_000  # nanoseconds between looks at the resident memory
@@ -38,7 +39,8 @@ class Meter:
 
     | `pad`, and so on | processor time of the stream's tasks                             |
     | `running pad`    | their wall time                                                  |
-    | `computing`      | wall time of all tasks that only compute                         |
+    | `computing`      | wall time of all tasks that only compute, or between their reads |
+    | `streaming`      | processor time in which products read a factor for themselves    |
     | `moving`         | time during which any other task, which works on storage, ran    |
     | `loading`        | time spent loading or compiling kernels                          |
     | `clock`          | time since the first task began, after that                      |
@@ -133,6 +135,17 @@ class Meter:
         self._totals["computing"] += computing * passed
         self._totals["moving"] += passed * (self._running.total() > computing)
         self._totals["clock"] += passed
+
+
+def multiplied(pieces: Iterator[Piece], counts: Counter[str]) -> Iterator[Piece]:
+    """Pass on the pieces that a product reads, and count the reading apart from what it does with each."""
+    began = time.thread_time_ns()
+    for piece in pieces:
+        counts["streaming"] += time.thread_time_ns() - began
+        given = time.monotonic_ns()
+        yield piece
+        counts["computing"] += time.monotonic_ns() - given
+        began = time.thread_time_ns()
 
 
 def _thread_clock() -> Callable[[], int]:
