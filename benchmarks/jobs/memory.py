@@ -73,6 +73,11 @@ def _deep(stored: Folder, k: int) -> Call:
     return partial(dcgemm.gemm, stored("a", (256, k), (256, 2048)), stored("b", (k, 256), (2048, 256)))
 
 
+def _thin(op: str, stored: Folder, rows: int) -> Call:
+    a, b = stored("a", (rows, 2048), (256, 1024)), stored("b", (2048 if op == "N" else rows, 16), (2048, 16))
+    return partial(dcgemm.gemm, a, b, op_a=op)
+
+
 def _batches(stored: Folder, count: int) -> Call:
     return partial(dcgemm.herk, stored("a", (count, 2, 3), (20_000, 2, 3)), method="3m", verify=True)
 
@@ -169,6 +174,8 @@ def _cholesky(stored: Folder, elements: int) -> Call:
 CASES = {
     "square": Case(4096**2, _square, 256 * MIB),
     "deep": Case(65_536, _deep, 64 * MIB),
+    "thin": Case(12_000, partial(_thin, "N"), 16 * MIB),
+    "thin and deep": Case(12_000, partial(_thin, "C"), 16 * MIB),
     "batches": Case(10**6, _batches, 32 * MIB),
     "rows": Case(10**6, partial(_rows, dcgemm.gemm, verify=True)),
     "chunks": Case(5_000, _chunks),

@@ -50,7 +50,7 @@ _TASK_BYTES, _TASKS_A_SLOT = 64 << 20, 4
 
 
 @dataclass(frozen=True)
-class Mapped:
+class MapFunction:
     """A function with its operands. Those are viewed with equally many leading axes, which broadcast."""
 
     function: Callable[..., Any]
@@ -140,7 +140,7 @@ class Blockwise(Operation[BlockwisePlan]):
 
     def __init__(
         self,
-        mapped: Mapped,
+        mapped: MapFunction,
         operands: Sequence[Operand],
         parameters: Json,
         contents: Contents,
@@ -232,7 +232,7 @@ class Blockwise(Operation[BlockwisePlan]):
 
 
 def _store(
-    mapped: Mapped,
+    mapped: MapFunction,
     dtype: DType,
     sink: Sink,
     plan: BlockwisePlan,

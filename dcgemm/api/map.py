@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dcgemm.algorithms.blockwise import Blockwise, Mapped
+from dcgemm.algorithms.blockwise import Blockwise, MapFunction
 from dcgemm.api.arguments.dtypes import lengths, require_numbers
 from dcgemm.api.call import Call
 from dcgemm.core.arrays import DType
@@ -55,7 +55,7 @@ def state_map(function: Any, given: Any, core: Any, key: Any, shape: Any, call: 
             f"the leading axes of a map's operands and result, {leading}, do not broadcast"
         ) from None
 
-    mapped = Mapped(function, tuple(carried(x.source) for x in operands), common)
+    mapped = MapFunction(function, tuple(carried(x.source) for x in operands), common)
     parameters = {
         "operation": "map",
         "core": cores,
