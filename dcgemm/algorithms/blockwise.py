@@ -65,12 +65,13 @@ class MapFunction:
     def reader_bytes(self) -> int:
         return sum(source.layout.scratch for source in self.sources)
 
-    def read(self, box: Region, context: IOContext) -> list[Array]:
-        """Read each operand for a box of the leading axes."""
+    def read(self, box: Region, context: IOContext, reuse: bool = False) -> list[Array]:
+        """Read each operand for a box of the leading axes. Arrays to `reuse` last until the next read."""
         arrays = []
         for number, (source, core) in enumerate(zip(self.sources, self.cores, strict=True)):
             region = (*unbroadcast(box, source.layout.shape[: len(box)]), *whole(core))
-            buffer = context.buffer(f"operand {number}", shape_of(region), source.dtype.newbyteorder("="))
+            allocate = partial(context.buffer, f"operand {number}") if reuse else np.empty
+            buffer = allocate(shape_of(region), source.dtype.newbyteorder("="))
             arrays.append(read_into(buffer, source, region, context))
         return arrays
 
@@ -242,12 +243,15 @@ def _store(
     (task, done), core = item, plan.shape[len(plan.task) :]
     for gathered in cells(task, plan.gathered):
         boxes = [box for box in cells(gathered, plan.unit) if box not in done]
-        arrays = mapped.read(gathered, context) if boxes else []
+        # The function may change or keep its arguments. So it gets copies, unless it is called for all.
+        in_pieces = any(len(span) > length for span, length in zip(gathered, plan.piece, strict=True))
+        arrays = mapped.read(gathered, context, reuse=in_pieces) if boxes else []
         for box in boxes:
             region, result = (*box, *whole(core)), None
             for piece in cells(box, plan.piece):
                 context.check_cancelled()
-                values = _checked(mapped.apply(_own(arrays, piece, gathered)), piece, core, dtype)
+                values = mapped.apply(_copies(arrays, within(piece, gathered)) if in_pieces else arrays)
+                values = _as_block(values, piece, core, dtype)
                 if piece == box:
                     result = values
                 else:
@@ -258,13 +262,12 @@ def _store(
                 copy_into(target, result[index(within(unit, region))])
 
 
-def _own(arrays: Sequence[Array], piece: Region, gathered: Region) -> list[Array]:
-    """Give arguments that the function may change: copies of whatever another piece needs too."""
-    parts = (x[index(unbroadcast(within(piece, gathered), x.shape[: len(piece)]))] for x in arrays)
-    return list(arrays) if piece == gathered else [part.copy() for part in parts]
+def _copies(arrays: Sequence[Array], piece: Region) -> list[Array]:
+    return [x[index(unbroadcast(piece, x.shape[: len(piece)]))].copy() for x in arrays]
 
 
-def _checked(values: Array, piece: Region, core: Shape, dtype: DType) -> Array:
+def _as_block(values: Array, piece: Region, core: Shape, dtype: DType) -> Array:
+    """Check what the function gave, and broadcast it over the piece."""
     shape = *shape_of(piece), *core
     if values.shape[len(piece) :] != core or not np.can_cast(values.dtype, dtype, "same_kind"):
         raise InputValueError(

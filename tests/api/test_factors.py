@@ -82,10 +82,12 @@ def test_leading_modes_agree_with_lapack(tmp_path, monkeypatch, shape, dtype):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
-def test_values_far_below_the_largest_are_found_at_any_scale(scale):
-    x = with_spectrum(300, 200, scale * 0.4 ** np.arange(40), "f4")
+@pytest.mark.parametrize(("leading", "iterations", "rtol"), [(1e5, 1, 1e-3), (10, 4, 2e-6)])
+def test_values_far_below_the_largest_are_found_at_any_scale(scale, leading, iterations, rtol):
+    values = scale * np.r_[np.geomspace(leading, 1, 10), 0.9 ** np.arange(1, 200)]
+    x = with_spectrum(400, 300, values, "f4")
     s = np.linalg.svd(x.astype(float), compute_uv=False)
-    np.testing.assert_allclose(dcgemm.svd(x, 12).s, s[:12], rtol=2e-6, atol=2e-8 * s[0])
+    np.testing.assert_allclose(dcgemm.svd(x, 10, iterations=iterations).s, s[:10], rtol=rtol)
 
 
 @pytest.fixture

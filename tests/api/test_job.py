@@ -297,3 +297,16 @@ def test_a_map_shares_the_cores_among_its_calls_of_the_blas(out):
     with dcgemm.job(out, threads=4) as job:
         shared = job.map(seen, np.zeros(64), "shared", core=0, shape=(64,), dtype=int, chunks=1)
     assert (*shared.array[...], threads()) == (*[least] * 64, before)
+
+
+@pytest.mark.parametrize("chunks", [None, (100, 20, 20)])
+def test_a_function_may_keep_its_arguments(out, chunks):
+    x, kept = np.arange(3000 * 400.0).reshape(3000, 20, 20), []
+
+    def keep(block):
+        kept.append(block)
+        return block
+
+    with dcgemm.job(out, threads=2) as job:
+        job.map(keep, x, "same", core=2, shape=x.shape, dtype=float, chunks=chunks)
+    np.testing.assert_array_equal(np.sort(np.concatenate(kept), axis=0), x)

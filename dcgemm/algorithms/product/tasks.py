@@ -69,7 +69,7 @@ def streamed_product(
 ) -> Buffer:
     """Compute total + A·B for one block, while reading a (*batch, M or N, K) region of one factor."""
     backend = cast(Streamer[Any, Buffer], workspace.spec.backend)
-    with workspace.moving("product") as context, np.errstate(all="ignore"):
+    with workspace.streaming("product") as context, np.errstate(all="ignore"):
         pieces = multiplied(_pieces(workspace.spec.factors[side], region, context), context.counts)
         return backend.stream(shape_of(region), pieces, other[0].part(part), total, workspace.pool.allocate)
 

@@ -66,20 +66,20 @@ class Subspace:
 
         a, means, sketch = self._first_pass(steps, x, factors, width, dtype)
         v, triangle = _orthonormalised(steps, "start", sketch)
-        scale = _unit_scale(_read(steps, triangle), dtype)
 
-        def image(name: str, alpha: float) -> View:
+        def image(name: str) -> View:
             weighted = v[:, :width] if weights is None else v[:, :width].scale(factors)
-            return steps.view(gemm(a, weighted, steps.work(name), alpha=alpha, dtype=dtype))
+            return steps.view(gemm(a, weighted, steps.work(name), dtype=dtype))
 
+        is_mild = not steps.job.planning and _may_be_squared(_read(steps, triangle[:width, :width]), dtype)
         for number in range(self.iterations):
-            # A·V needs no QR of its own: the columns of V are in order, so none swamps another.
-            y = image(f"image{number}", scale)
+            y = image(f"image{number}")
+            y = y if is_mild else _orthonormalised(steps, f"range{number}", y)[0]
             z = steps.view(gemm(a, y, steps.work(f"back{number}"), op_a="C", dtype=dtype))
             both = [z if weights is None else z.scale(factors.conj()), sketch[:, width:]]
             v, triangle = _orthonormalised(steps, f"basis{number}", concatenate(both, 1))
         outside = _read(steps, triangle[width:, width:])  # what the subspace leaves of the probes
-        q, triangle = _orthonormalised(steps, "range", image("image", 1))
+        q, triangle = _orthonormalised(steps, "range", image("image"))
 
         left, s, right = np.linalg.svd(_read(steps, triangle))
         modes = steps.view(gemm(v[:, :width], right[: self.k].conj().T, steps.work("vectors"), dtype=dtype))
@@ -140,9 +140,11 @@ def _read(steps: Steps, small: View) -> Array:
     return values.astype(np.result_type(small.dtype, float))
 
 
-def _unit_scale(triangle: Array, dtype: DType) -> float:
-    """Give a power of two near 1/‖A‖. Without it, Aᴴ·A·V could pass the range of single precision."""
-    return math.ldexp(1, -max(math.frexp(abs(triangle).max())[1], np.finfo(dtype).minexp))
+def _may_be_squared(triangle: Array, dtype: DType) -> bool:
+    """Judge from the sketch's R whether Aᴴ·A·V keeps its range and enough digits, with no QR in between."""
+    sizes, limits = abs(triangle.diagonal()), np.finfo(dtype)
+    least = max(sizes.max() * limits.eps**0.3, limits.smallest_normal**0.25)
+    return bool(least < sizes.min() and sizes.max() < limits.max**0.25)
 
 
 def _column_weights(steps: Steps, x: Operand, weights: Operand, axis: int) -> View:

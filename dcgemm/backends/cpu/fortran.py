@@ -22,6 +22,7 @@ def call_each(routine: str, dtype: DType, *arguments: str | int | Array) -> None
     """
     stacks = [_stack(argument) for argument in arguments]
     assert all(x.size == 0 or x[(0,) * (x.ndim - 2)].flags.c_contiguous for x in stacks)
+    assert all(x.flags.writeable and x.dtype in (dtype, np.intc, "S1") for x in stacks)
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
     strides = [np.broadcast_to(x, batch + x.shape[-2:]).strides[:-2] for x in stacks]
     tables = batch, [x.ctypes.data for x in stacks]

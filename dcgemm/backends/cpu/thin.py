@@ -44,9 +44,9 @@ class CpuThin(CpuBackend):
 
     @functools.cached_property
     def model(self) -> KernelModel:
-        padding = CpuBackend(self.dtype, self.target, self.tile).model
-        model = ThinModel(**vars(padding), factor_itemsize=padding.itemsize)
-        name, large = f"{padding.name}, streamed", Side(self.tile.transposed)
+        usual = CpuBackend(self.dtype, self.target, self.tile).model
+        model = ThinModel(**vars(usual), factor_itemsize=usual.itemsize)
+        name, large = f"{usual.name}, streamed", Side(self.tile.transposed)
         return replace(model, name=name, itemsize=self._sum_type.itemsize, streamed=large)
 
     def prepare(self) -> None:
@@ -70,10 +70,8 @@ class CpuThin(CpuBackend):
         sums = allocate((*shape[:-1], round_up(other.rows, other.width)), self._sum_type)
         sums[...] = 0 if total is None else total.data
         self._conjugate(sums)
-        panels, staging = (
-            np.broadcast_to(other.data, batch + other.data.shape[-4:]),
-            allocate((STAGING_BYTES,), BYTE),
-        )
+        panels = np.broadcast_to(other.data, batch + other.data.shape[-4:])
+        staging = allocate((STAGING_BYTES,), BYTE)
         for region, values in self._converted(pieces):
             arrays = values, panels[index(region[:-2])], sums[index(region[:-1])]
             for stack in stacks(values.shape[:-2]):

@@ -54,10 +54,8 @@ class _InPlace(MicroKernel):
         for row, there in enumerate(present):
             with builder.if_then(there, likely=True):
                 for v, slots in enumerate(sums[row]):
-                    value, place = (
-                        self._finished(slots),
-                        self._pointer(self._advance(total, stride, row), v * wide.count * 8, wide),
-                    )
+                    value = self._finished(slots)
+                    place = self._pointer(self._advance(total, stride, row), v * wide.count * 8, wide)
                     value = value if value.type == wide else builder.fpext(value, wide)
                     builder.store(builder.fadd(builder.load(place, align=1), value), place, align=1)
 
@@ -96,50 +94,35 @@ def thin_kernel(tile: Tile, dtype: DType) -> Kernel:
     def thin(piece: Array, b: Array, total: Array, first_step: int, cache_bytes: int, staging: Array) -> None:
         batches, all_rows, depth = piece.shape
         b_panels, panel_depth, stride = b.shape[2], b.shape[3], total.strides[1]
-        staged = piece.strides[1] == size and abs(piece.strides[2]) > pitch
+        row_stride, room = piece.strides[1], np.intp(staging.ctypes.data)
+        staged = row_stride == size and abs(piece.strides[2]) > pitch
         # In place, as much of B stays in L2 as leaves room for the rows that stream past it.
-        height, width = (
-            (run, most_steps)
-            if staged
-            else (all_rows, max(1, cache_bytes // (2 * b_panels * step_bytes * panel_depth)) * panel_depth)
-        )
+        cached = max(1, cache_bytes // (2 * b_panels * step_bytes * panel_depth)) * panel_depth
+        height, width = (run, most_steps) if staged else (all_rows, cached)
         for batch in range(batches):
+            piece_at = np.intp(piece.ctypes.data) + batch * piece.strides[0]
+            b_at = np.intp(b.ctypes.data) + batch * b.strides[0]
+            total_at = np.intp(total.ctypes.data) + batch * total.strides[0]
             for top in range(0, all_rows, height):
                 for left in range(0, depth, width):
-                    right = min(left + width, depth)
-                    count, (_, row_stride, step_stride) = min(height, all_rows - top), piece.strides
-                    a = (
-                        np.intp(piece.ctypes.data)
-                        + batch * piece.strides[0]
-                        + top * row_stride
-                        + left * step_stride
-                    )
+                    count, length = min(height, all_rows - top), min(width, depth - left)
+                    step_stride = piece.strides[2]
+                    a = piece_at + top * row_stride + left * step_stride
                     if staged:
-                        room = np.intp(staging.ctypes.data)
-                        for step in range(right - left):
+                        for step in range(length):
                             copy_bytes(room + step * pitch, a + step * step_stride, count * size)
                         a, step_stride = room, pitch
                     for row in range(0, count, rows):
-                        sum_at, k = (
-                            np.intp(total.ctypes.data) + batch * total.strides[0] + (top + row) * stride,
-                            left,
-                        )
-                        while k < right:
-                            p, at = divmod(first_step + k, panel_depth)
-                            steps, a_at = (
-                                min(right - k, panel_depth - at),
-                                a + row * row_stride + (k - left) * step_stride,
-                            )
-                            b_at = (
-                                np.intp(b.ctypes.data)
-                                + batch * b.strides[0]
-                                + p * b.strides[1]
-                                + at * step_bytes
-                            )
+                        k = 0
+                        while k < length:
+                            p, at = divmod(first_step + left + k, panel_depth)
+                            steps = min(length - k, panel_depth - at)
+                            of_a = a + row * row_stride + k * step_stride, row_stride, step_stride
                             for j in range(b_panels):
-                                of_a = steps, a_at, row_stride, step_stride, count - row
-                                others = b_at + j * b.strides[2], sum_at + j * sum_bytes, stride
-                                _add_tile(rows, vectors, lanes, planes, real_bytes, of_a + others)
+                                panel = b_at + p * b.strides[1] + j * b.strides[2] + at * step_bytes
+                                sums = total_at + (top + row) * stride + j * sum_bytes
+                                operands = steps, *of_a, count - row, panel, sums, stride
+                                _add_tile(rows, vectors, lanes, planes, real_bytes, operands)
                             k += steps
 
     arrays = (

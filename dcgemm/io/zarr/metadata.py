@@ -26,6 +26,7 @@ from dcgemm.io.zarr import internals
 
 Json = dict[str, Any]
 
+_METADATA_KEYS = {2: ".zarray", 3: "zarr.json"}
 _LABELS = "attributes", "dimension_names"
 _COMPRESSORS = {"zstd": ZstdCodec, "blosc": BloscCodec, "gzip": GzipCodec}
 _CHECKSUMS = "adler32", "bz2", "crc32", "crc32c", "fletcher32", "gzip", "jenkins_lookup3", "lzma", "zlib"
@@ -170,7 +171,7 @@ def planned_array(name: str, location: Location, document: Json) -> "zarr.Array[
 
 
 def metadata_key(array: "zarr.Array[Any]") -> str:
-    return "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
+    return _METADATA_KEYS[array.metadata.zarr_format]
 
 
 def metadata_document(array: "zarr.Array[Any]") -> Json:
@@ -222,7 +223,7 @@ def check_current(name: str, document: Json, location: Location) -> None:
         return _normal(json.dumps({key: value for key, value in document.items() if key not in _LABELS}))
 
     with storage_errors(f"{name}: opening {location}"), _parsing(name, location):
-        stored = location.get_json("zarr.json" if document["zarr_format"] == 3 else ".zarray")
+        stored = location.get_json(_METADATA_KEYS[document["zarr_format"]])
         if stored is None:
             raise InputNotFoundError(f"{name}: {location} is missing")
         if essentials(stored) != essentials(document):

@@ -77,6 +77,12 @@ class Workspace(Generic[S]):
     def moving(self, stream: str) -> Iterator[IOContext]:
         """Work on storage, outside the worker's slots, so that no slot waits for a store."""
         self._leave_slot()
+        with self.streaming(stream) as context:
+            yield context
+
+    @contextlib.contextmanager
+    def streaming(self, stream: str) -> Iterator[IOContext]:
+        """Work with one of the stream's sets of buffers, without leaving the slot."""
         context = self._contexts[stream].get()
         context.check_cancelled = self.cancellation.check
         try:

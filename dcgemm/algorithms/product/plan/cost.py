@@ -258,11 +258,11 @@ def _product_seconds(problem: Problem, kernel: KernelModel, tiling: Tiling) -> f
     down, across = map(pieces, *cuts, tiling.block[-2:])
     fetched = (m * across + n * down) * problem.depth * kernel.packed_itemsize
     fetched += 2 * m * n * ceil_div(problem.depth, tiling.depth) * kernel.itemsize
+    padding = 1.0
     if kernel.streamed is not None:  # each piece comes from the cache, but goes through its part of the sum
         padding, depth = _piece(problem.operand(kernel.streamed), tiling.depth, kernel.tile[kernel.streamed])
-        m = math.ceil(m * padding)
         fetched = 2 * m * n * ceil_div(problem.depth, depth) * kernel.itemsize
-    arithmetic = problem.step_flops * m * n * problem.depth / kernel.flop_rate
+    arithmetic = padding * problem.step_flops * m * n * problem.depth / kernel.flop_rate
     summing = m * n * ceil_div(problem.depth, tiling.depth) * kernel.sum_seconds
     share = problem.structure.arithmetic_share(max(kernel.tile), n)
     return batch * share * (arithmetic + summing + fetched / _STREAM_RATE)

@@ -31,6 +31,7 @@ from dcgemm.runtime.plan import BlockGrid, Plan, by
 from dcgemm.runtime.stage import Needs
 
 _WORTH_SAYING = 1.15
+_STREAMED_GROWTH = 8  # of a thin result's chunks: more would leave a cluster too few to share out
 _MOST_SIMULATED = 20_000  # shares; with more, the last wave hardly matters and the closed form stands in
 
 
@@ -225,13 +226,14 @@ def plan_product(
     `out` gives the output's layout if these chunks are proposed for it.
     """
 
-    padded = problem
+    to_chunk = problem
     if (side := backend.model.streamed) is not None:
-        # Chunks are kept small enough for their pads. With none, they need only be enough to share out.
-        padded = replace(problem, depth=ceil_div(min(problem.operand(side).unit[-1], problem.depth), 8))
+        # Chunks are sized for their pads. With none, tiny ones would only make many files to write.
+        steps = min(problem.operand(side).unit[-1], problem.depth)
+        to_chunk = replace(problem, depth=ceil_div(steps, _STREAMED_GROWTH))
 
     def planned(room: int, large: bool) -> ProductPlan:
-        chunks = problem.epilogue.chunks(padded, room, large)
+        chunks = problem.epilogue.chunks(to_chunk, room, large)
         return _plan(problem, problem.epilogue.product_layout(out(chunks)), chunks, backend, resources, held)
 
     try:

@@ -119,9 +119,9 @@ class Search:
         """Patches of falling size, with a short K streaming past, or with all of K and one operand kept."""
         *batch, m, n = self.problem.shape
         slots, depth = max(self.resources.slots), max(self.problem.depth, 1)
-        padded = Side(self.kernel.streamed is Side.A)
-        sample = self.kernel.tile[padded], 256
-        packed = self.kernel.packed_bytes(padded, sample) // math.prod(sample)  # bytes per element
+        with_pads = Side(self.kernel.streamed is Side.A)
+        sample = self.kernel.tile[with_pads], 256
+        packed = self.kernel.packed_bytes(with_pads, sample) // math.prod(sample)  # bytes per element
         if self.kernel.streamed is not None:  # a small result, so the slots may share out K alone
             for steps in 1, 4, 16:
                 yield self._nearest(*batch, m, n, depth // (steps * slots), slots, 1, slots, 1, Side.A, 0)
