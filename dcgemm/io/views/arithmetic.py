@@ -12,7 +12,7 @@ from dcgemm.core.region import Region, Shape, along, cut, index, intersect, shap
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import Elementwise, SourceView
-from dcgemm.io.views.elementwise import Joint
+from dcgemm.io.views.elementwise import STRIP, Joint, wide_strip
 
 _SQUARE = 64  # its side, where a source has no chunks to go by
 
@@ -29,9 +29,14 @@ class Combined(Joint):
     def dtype(self) -> DType:
         return self.kind
 
+    @property
+    def layout(self) -> Layout:
+        layout, wider = super().layout, wide_strip(self.source.layout) - STRIP
+        return replace(layout, scratch=layout.scratch + 2 * wider * self.kind.itemsize)
+
     def read(self, region: Region, context: IOContext) -> Iterator[Piece]:
         room = Reused()
-        for part, *both in self.side_by_side(region, context):
+        for part, *both in self.side_by_side(region, context, wide_strip(self.source.layout)):
             with np.errstate(all="ignore"):
                 result = room.like(both[0], self.kind)
                 self.function(*both[:: -1 if self.swapped else 1], out=result, dtype=self.kind)

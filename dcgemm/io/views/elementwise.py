@@ -24,6 +24,11 @@ def in_strips(layout: Layout, dtype: DType) -> Layout:
     return layout.retyped(dtype.itemsize, 3 * STRIP * numeric_type(dtype).itemsize)
 
 
+def wide_strip(layout: Layout) -> int:
+    """Size a strip of light work. It grows with the chunks, or many cores would queue for the GIL."""
+    return min(max(math.prod(layout.unit) // 4, STRIP), 8 * STRIP)
+
+
 @dataclass(frozen=True)
 class Expanded(Elementwise):
     """Samples as complex numbers, and perhaps their conjugates. A pad looks through it, and does both."""

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,8 +14,8 @@ from dcgemm.core.region import Region, along, groups_in
 from dcgemm.io.context import IOContext
 from dcgemm.io.source import Source
 from dcgemm.io.views.base import AxesView, SourceView
+from dcgemm.io.views.elementwise import wide_strip
 
-_LEAST_PIECE = 1 << 16  # elements: smaller rows are copied together, since each piece costs its Python
 _COSTS = "byte_seconds", "unit_seconds", "latency", "scratch", "resident", "stored_ratio"
 
 
@@ -93,8 +92,8 @@ class Merged(SourceView):
 
     @functools.cached_property
     def _least_piece(self) -> int:
-        """Many cores queue for the GIL behind small pieces, so large chunks are worth a larger buffer."""
-        return min(max(math.prod(self.source.layout.unit) // 4, _LEAST_PIECE), 8 * _LEAST_PIECE)
+        """Smaller rows are copied together, since each piece costs its Python."""
+        return wide_strip(self.source.layout)
 
     @functools.cached_property
     def layout(self) -> Layout:
