@@ -309,7 +309,7 @@ def _undisturbed(run: Run) -> tuple[str, float]:
     run.start()
     _wait_for_first_write(run)
     start = time.monotonic()
-    assert run.wait(run.client) == 0, f"{run.trial}: {run.log.read_text()}"
+    assert (code := run.wait(run.client)) == 0, f"{run.trial} gave {code}: {run.log.read_text()}"
     seconds = time.monotonic() - start
     return _bits(run.trial), seconds
 

@@ -268,6 +268,6 @@ KINDS = [
         memory="40MiB",
     ),
     Kind("cov", partial(_noise, x=((500, 3000), (250, 500))), dcgemm.cov, _covariance, NEW, steps=True),
-    Kind("solve", _system, partial(dcgemm.solve, assume_a="pos"), _solution, NEW, steps=True, memory="32MiB"),
+    Kind("solve", _system, partial(dcgemm.solve, assume_a="pos"), _solution, NEW, steps=True, memory="40MiB"),
     _gemm("thin gemm", (*STORED, *UPDATES), a=((3000, 4000), (250, 500)), b=((4000, 8), (500, 8))),
 ]

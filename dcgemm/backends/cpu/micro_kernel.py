@@ -176,16 +176,21 @@ class MicroKernel:
         return ir.VectorType(_I32, len(lanes))(lanes)
 
 
-def _type_multiply_tile(
-    _: Any, rows: Any, vectors: Any, lanes: Any, planes: Any, real_bytes: Any, operands: Any
-) -> Any:
-    tile = Tile(rows.literal_value, vectors.literal_value, lanes.literal_value)
+def tile_intrinsic(kind: type[MicroKernel]) -> Any:
+    """Make what a kernel calls for one tile: with its sizes as literals, and the operands of `kind.emit`."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[Value]) -> None:
-        kernel = MicroKernel(builder, tile, planes.literal_value, real_bytes.literal_value)
-        kernel.emit(*cgutils.unpack_tuple(builder, arguments[-1]))
+    def typed(
+        _: Any, rows: Any, vectors: Any, lanes: Any, planes: Any, real_bytes: Any, operands: Any
+    ) -> Any:
+        tile = Tile(rows.literal_value, vectors.literal_value, lanes.literal_value)
 
-    return types.void(rows, vectors, lanes, planes, real_bytes, operands), emit
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[Value]) -> None:
+            kernel = kind(builder, tile, planes.literal_value, real_bytes.literal_value)
+            kernel.emit(*cgutils.unpack_tuple(builder, arguments[-1]))
+
+        return types.void(rows, vectors, lanes, planes, real_bytes, operands), emit
+
+    return intrinsic(prefer_literal=True)(typed)
 
 
-multiply_tile = intrinsic(prefer_literal=True)(_type_multiply_tile)
+multiply_tile = tile_intrinsic(MicroKernel)

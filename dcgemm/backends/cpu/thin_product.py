@@ -4,17 +4,14 @@ Each element of that factor meets only a few columns, so to pack it would take a
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
 from dcgemm.backends.cpu import micro_kernel, transpose
-from dcgemm.backends.cpu.internals import cgutils
 from dcgemm.backends.cpu.jit import Kernel, compile_variant, stamp, strided
-from dcgemm.backends.cpu.micro_kernel import MicroKernel, Value
+from dcgemm.backends.cpu.micro_kernel import MicroKernel, Value, tile_intrinsic
 from dcgemm.backends.cpu.tile import Tile, planes_of
 from dcgemm.backends.cpu.transpose import copy_bytes
 from dcgemm.core.arrays import Array, DType
@@ -29,7 +26,7 @@ _I8, _I64 = ir.IntType(8), ir.IntType(64)
 class _InPlace(MicroKernel):
     """Reads A by its strides, and adds the tile's first `rows` rows to a sum in double precision."""
 
-    def emit_in_place(
+    def emit(
         self,
         depth: Value,
         a: Value,
@@ -69,19 +66,7 @@ class _InPlace(MicroKernel):
         return [self._load(a, plane * self.real_bytes, self.real) for plane in range(planes)]
 
 
-def _type_add_tile(
-    _: Any, rows: Any, vectors: Any, lanes: Any, planes: Any, real_bytes: Any, operands: Any
-) -> Any:
-    tile = Tile(rows.literal_value, vectors.literal_value, lanes.literal_value)
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[Value]) -> None:
-        kernel = _InPlace(builder, tile, planes.literal_value, real_bytes.literal_value)
-        kernel.emit_in_place(*cgutils.unpack_tuple(builder, arguments[-1]))
-
-    return types.void(rows, vectors, lanes, planes, real_bytes, operands), emit
-
-
-_add_tile = intrinsic(prefer_literal=True)(_type_add_tile)
+_add_tile = tile_intrinsic(_InPlace)
 
 
 @functools.cache
