@@ -36,17 +36,8 @@ class MicroKernel:
         self.vector = ir.VectorType(self.real, tile.lanes)
         self.vector_bytes = tile.lanes * real_bytes
 
-    def emit(
-        self,
-        depth: Value,
-        panel_depth: Value,
-        a: Value,
-        b: Value,
-        old: Value,
-        new: Value,
-        stride: Value,
-        ahead: Value,
-    ) -> None:
+    def emit(self, *operands: Value) -> None:
+        depth, panel_depth, a, b, old, new, stride, ahead = operands
         builder = self.builder
         a, b, old_tile, new, ahead = (builder.inttoptr(x, _I8.as_pointer()) for x in (a, b, old, new, ahead))
         has_old = builder.icmp_unsigned("!=", old, _I64(0))

@@ -26,17 +26,8 @@ _I8, _I64 = ir.IntType(8), ir.IntType(64)
 class _InPlace(MicroKernel):
     """Reads A by its strides, and adds the tile's first `rows` rows to a sum in double precision."""
 
-    def emit(
-        self,
-        depth: Value,
-        a: Value,
-        row_stride: Value,
-        step_stride: Value,
-        rows: Value,
-        b: Value,
-        total: Value,
-        stride: Value,
-    ) -> None:
+    def emit(self, *operands: Value) -> None:
+        depth, a, row_stride, step_stride, rows, b, total, stride = operands
         builder = self.builder
         a, b, total = (builder.inttoptr(x, _I8.as_pointer()) for x in (a, b, total))
         present = [builder.icmp_signed(">", rows, _I64(row)) for row in range(self.tile.rows)]
