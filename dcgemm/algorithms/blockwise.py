@@ -130,7 +130,7 @@ class BlockwisePlan(MapPlan):
     task: Shape
 
     @property
-    def threads(self) -> int:
+    def blas_threads(self) -> int:
         """Those that each task may give the BLAS."""
         slots = min(self.resources.slots)
         return max(1, slots // max(1, min(self.at_once, self.blocks)))
@@ -219,7 +219,7 @@ class Blockwise(Operation[BlockwisePlan]):
         finished = sum(not left(task) for task in every()) if kept else 0
         executor.emit(Resumed(finished / (plan.blocks or 1), 0, dict.fromkeys(kept, (range(1),))))
         store = partial(_store, self.mapped, self.contents.dtype, run.sink, plan)
-        with blas_threads(plan.threads):
+        with blas_threads(plan.blas_threads):
             executor.map(
                 MapTasks(
                     "map",

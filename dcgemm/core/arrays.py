@@ -39,9 +39,9 @@ class Reused:
             self._memory = np.empty(nbytes, BYTE)
         return np.ndarray(shape, dtype, self._memory.data)
 
-    def like(self, values: Array, dtype: DType) -> Array:
-        """Give an array of the shape of `values`, with its axes in the same order in memory."""
-        order = _slowest_first(values)
+    def like(self, values: Array, dtype: DType, order: list[int] | None = None) -> Array:
+        """Give an array of the shape of `values`, whose axes lie in memory as theirs do, or in this order."""
+        order = order or _slowest_first(values)
         return self.empty(tuple(values.shape[axis] for axis in order), dtype).transpose(
             [*map(order.index, range(len(order)))]
         )

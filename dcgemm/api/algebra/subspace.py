@@ -25,6 +25,7 @@ from dcgemm.api.views.joining import concatenate
 from dcgemm.api.views.steps import axis_of
 from dcgemm.api.views.view import View, constant
 from dcgemm.core.arrays import Array, DType
+from dcgemm.core.region import ceil_div
 from dcgemm.core.units import Units
 from dcgemm.errors import InputValueError
 from dcgemm.io.labels import AxisLabel, Labels, matched
@@ -216,7 +217,7 @@ def _length(steps: Steps, tall: View) -> int:
 def _orthonormalised(steps: Steps, name: str, tall: View) -> tuple[View, View]:
     """Factor a tall matrix as Q·R, by the QR of its blocks and then that of their stacked triangles."""
     (rows, width), blocks = tall.shape, in_blocks(tall, length := _length(steps, tall))
-    shape = len(range(0, rows, length)), length + width, width
+    shape = ceil_div(rows, length), length + width, width
     both = steps.view(steps.map(qr, {blocks: 2}, steps.work(f"{name}-by-{length}"), shape, tall.dtype))
     if shape[0] == 1:
         return both[0, :rows], both[0, length:]

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from dcgemm.core.arrays import Array, Piece, Reused
 from dcgemm.core.layout import Layout
 from dcgemm.core.region import Region, along, groups_in
@@ -134,9 +132,7 @@ def _packed(values: Array, axis: int, room: Reused) -> Array:
     """Copy values so that an axis and the next are one run. The others keep their order in memory."""
     order = sorted(set(range(values.ndim)) - {axis}, key=lambda other: -abs(values.strides[other]))
     order.insert(order.index(axis + 1), axis)
-    copy = room.empty(tuple(values.shape[other] for other in order), values.dtype).transpose(
-        np.argsort(order)
-    )
+    copy = room.like(values, values.dtype, order)
     word = f"V{values.itemsize}" if values.dtype.names else values.dtype  # NumPy copies records by field
     copy.view(word)[...] = values.view(word)
     return copy

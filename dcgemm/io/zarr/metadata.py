@@ -170,12 +170,9 @@ def planned_array(name: str, location: Location, document: Json) -> "zarr.Array[
         return array_from_document(document)
 
 
-def metadata_key(array: "zarr.Array[Any]") -> str:
-    return _METADATA_KEYS[array.metadata.zarr_format]
-
-
 def metadata_document(array: "zarr.Array[Any]") -> Json:
-    document: Json = json.loads(internals.encode_metadata(array, metadata_key(array)))
+    key = _METADATA_KEYS[array.metadata.zarr_format]
+    document: Json = json.loads(internals.encode_metadata(array, key))
     return document
 
 

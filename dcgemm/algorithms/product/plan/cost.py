@@ -15,7 +15,7 @@ from dcgemm.algorithms.product.plan.traffic import Transfer, addend_reads, facto
 from dcgemm.algorithms.product.problem import Problem
 from dcgemm.backends.model import DeviceModel, KernelModel
 from dcgemm.core.layout import Layout
-from dcgemm.core.region import ceil_div
+from dcgemm.core.region import ceil_div, round_up
 from dcgemm.core.resources import Resources
 
 
@@ -273,4 +273,4 @@ def _piece(layout: Layout, depth: int, tile: int) -> tuple[float, int]:
     rows, steps = map(min, layout.unit[-2:], (layout.shape[-2], depth))
     if layout.exact:
         return 1, depth if layout.resident else steps
-    return ceil_div(rows, tile) * tile / rows, steps
+    return round_up(rows, tile) / rows, steps

@@ -261,15 +261,12 @@ def _plan(
     if unit[-1] > 4 * max(out.unit[-2:]):
         cause = f"out's oblong chunks are mirrored in squares of {unit[-1]:,} (use square chunks)"
     out = replace(out, unit=unit)
-    search = Search(problem, out, backend.model, resources)
-    least = search.footprint(search.smallest())
-    if least.total > resources.memory:
-        raise OverBudgetError(budget, least.total + held, cause)
-    if least.device > resources.device_memory:
-        raise OverBudgetError(resources.device_memory, least.device, NOTHING_FITS, "device_memory")
+    best, memory = _searched(problem, out, backend.model, resources)
+    if memory.total > resources.memory:
+        raise OverBudgetError(budget, memory.total + held, cause)
+    if memory.device > resources.device_memory:
+        raise OverBudgetError(resources.device_memory, memory.device, NOTHING_FITS, "device_memory")
 
-    best = _best(problem, out, backend.model, resources)
-    memory = search.footprint(best)
     # The search's patch may be a strip of a write unit. A share takes the whole unit, which has one writer.
     *outer, strip = best.patch
     columns = max(strip, min(unit[-1], problem.shape[-1]))
@@ -286,5 +283,12 @@ def _plan(
 
 
 @functools.lru_cache(256)  # a job plans each step before it runs any, and again when it comes to it
-def _best(problem: Problem, out: Layout, kernel: KernelModel, resources: Resources) -> Tiling:
-    return Search(problem, out, kernel, resources).best()
+def _searched(
+    problem: Problem, out: Layout, kernel: KernelModel, resources: Resources
+) -> tuple[Tiling, Footprint]:
+    """Give the best tiling with its footprint, or the smallest if even that does not fit."""
+    search = Search(problem, out, kernel, resources)
+    tiling = search.smallest()
+    if search.footprint(tiling).fits(resources):
+        tiling = search.best()
+    return tiling, search.footprint(tiling)

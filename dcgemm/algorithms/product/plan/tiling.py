@@ -103,8 +103,8 @@ def subdivide(
         parts.append(min(extent, blocks))
         blocks = ceil_div(blocks, parts[-1])
     tile = problem.structure.granule(kernel.tile)
-    down = max(1, min(round(math.sqrt(blocks * m / n)), blocks, ceil_div(m, tile[0])))
     if kernel.streamed is None:
+        down = max(1, min(round(math.sqrt(blocks * m / n)), blocks, ceil_div(m, tile[0])))
         parts += [down, problem.structure.columns(down, ceil_div(blocks, down))]
     else:
         parts += [blocks if side is kernel.streamed else 1 for side in Side]
